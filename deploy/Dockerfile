@@ -6,11 +6,13 @@ FROM python:3.11-slim
 # smaller: pass the index that has it as --build-arg TORCH_INDEX=URL.
 ARG TORCH_INDEX
 RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch
-COPY pyproject.toml README.md /src/
+COPY pyproject.toml hatch_build.py README.md /src/
 COPY clients /src/clients
 COPY daemon /src/daemon
 COPY tensorcast /src/tensorcast
-RUN pip install --no-cache-dir /src && rm -r /src \
+# The compiler is for the simulator, which is several times slower without.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && pip install --no-cache-dir /src && rm -r /src /var/lib/apt/lists && apt-get purge --yes --auto-remove gcc libc6-dev \
     && useradd --uid 10001 --home-dir /var/lib/weighbridge --create-home weighbridge
 
 USER 10001

@@ -1,6 +1,6 @@
 """The error of the serving estimates on runs that the fit did not see.
 
-    python scripts/accuracy.py DATA [--fixed-order | --long]
+    python scripts/accuracy.py DATA [--fixed-order]
 
 Every constant that is fitted to serving runs is fitted again in each fold, from its prior, and the runs that were left
 out are then simulated as a user's would be. Prints Markdown, and exits with 1 if a target is missed.
@@ -9,6 +9,7 @@ out are then simulated as a user's would be. Prints Markdown, and exits with 1 i
 from __future__ import annotations
 
 import argparse
+import gc
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -18,7 +19,6 @@ import numpy as np
 from serving_runs import (
     CAPACITIES,
     FIRST_SOURCE,
-    MOST_FITTED_REQUESTS,
     LeftOutSources,
     Public,
     read_public,
@@ -28,17 +28,17 @@ from serving_runs import (
 )
 
 from tensor_cast.calibration import default_calibration
-from tensor_cast.calibration.attribution import THROUGHPUT, TPOT, TTFT, TTFT_P99
+from tensor_cast.calibration.attribution import THROUGHPUT, TPOT, TTFT, TTFT_P99, figures_of
 from tensor_cast.calibration.curves import Array
 from tensor_cast.calibration.runs import Runs, absolute_errors
 from tensor_cast.calibration.solver import fit_shared, folds_of
 from tensor_cast.cases import read_cases
 from tensor_cast.serving import Workload
 from tensor_cast.serving.deployment import deployment_for
-from tensor_cast.serving.loads import request_count
 
 SWEEP_FOLDS = 5
-MODEL_FOLDS = 8
+# A model with this many runs is left out alone. The others are left out a third at a time, which is quicker.
+RUNS_FOR_A_FOLD, SMALL_MODEL_FOLDS = 100, 3
 SHOWN = (TPOT, TTFT, THROUGHPUT, TTFT_P99)
 HEADINGS = ["Runs", "TPOT", "TTFT", "Throughput", "p99 TTFT"]
 TARGETS = {
@@ -59,10 +59,20 @@ def left_out(
     for mask, constants in folds:
         tested = runs.select(mask)
         if simulate:
-            chosen = [public.measurements[index] for index in tested.index]
-            tested = simulate_all(chosen, replace(default_calibration(), constants=constants))
-        residuals[:, mask] = tested.residuals(tested.constants(constants))
+            calibration = replace(default_calibration(), constants=constants)
+            requests = [replace(public.measurements[index].request, calibration=calibration) for index in tested.index]
+            figures = [figures_of(deployment_for(each).whole_run(each.workload)[0]) for each in requests]
+            residuals[:, mask] = np.log(np.array(figures).T / tested.measured)
+        else:
+            residuals[:, mask] = tested.residuals(tested.constants(constants))
     return residuals
+
+
+def model_folds(models: np.ndarray) -> list[np.ndarray]:
+    names, counts = np.unique(models, return_counts=True)
+    large, small = names[counts >= RUNS_FOR_A_FOLD], names[counts < RUNS_FOR_A_FOLD]
+    groups = [*large, *(small[fold] for fold in folds_of(small, SMALL_MODEL_FOLDS))]
+    return [np.isin(models, group) for group in groups]
 
 
 def cross_validate(public: Public, runs: Runs, sources: LeftOutSources, *, simulate: bool = True) -> dict[str, Array]:
@@ -70,7 +80,7 @@ def cross_validate(public: Public, runs: Runs, sources: LeftOutSources, *, simul
     sweeps = (mask & first for mask in folds_of(runs.sweep, SWEEP_FOLDS))
     folds = {
         "source": ((public.source == name, sources.fit(name)) for name in np.unique(public.source)),
-        "model": ((mask, fit_shared(runs.select(~mask))) for mask in folds_of(public.model, MODEL_FOLDS)),
+        "model": ((mask, fit_shared(runs.select(~mask))) for mask in model_folds(public.model)),
         "sweeps": ((mask, fit_shared(runs.select(~mask))) for mask in sweeps),
     }
     return {name: left_out(public, runs, each, simulate=simulate) for name, each in folds.items()}
@@ -82,7 +92,9 @@ def in_band(public: Public, runs: Runs, sources: LeftOutSources, residuals: Arra
     for name in np.unique(public.source):
         mask = public.source == name
         powers = widenings(runs.select(mask), runs.select(~mask))
-        for at, span in zip((TTFT, TPOT, THROUGHPUT), sources.bands(without=name).spans, strict=True):
+        bands = sources.bands(without=name)
+        spans = np.array([bands[kind.band].spans for kind in runs.kind[mask]]).transpose(1, 2, 0)
+        for at, span in zip((TTFT, TPOT, THROUGHPUT), spans, strict=True):
             ratio = np.exp(residuals[at, mask] * (1 if at == THROUGHPUT else -1) / powers)
             inside[at, mask] = np.where(np.isnan(ratio), np.nan, (span[0] <= ratio) & (ratio <= span[1]))
     return inside
@@ -155,18 +167,12 @@ def report(public: Public, runs: Runs, errors: Mapping[str, Array], inside: Arra
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="holds serving/ and model_configs/")
-    parser.add_argument("--long", action="store_true", help="the runs that are too long for any fit, in place of these")
     parser.add_argument(
         "--fixed-order", action="store_true", help="quicker: left-out runs keep the order of their first simulation"
     )
     arguments = parser.parse_args()
-    if arguments.long:
-        every = read_public(arguments.data).measurements
-        chosen = [each for each in every if request_count(each.request.workload) > MOST_FITTED_REQUESTS]
-        errors = absolute_errors(simulate_all(chosen, default_calibration()).simulated_residuals)
-        print_table(HEADINGS, [[count(errors), *cells(errors)]])
-        return 0
-    public = read_public(arguments.data, MOST_FITTED_REQUESTS)
+    gc.set_threshold(100_000)  # a simulation makes many objects, and next to no cycles
+    public = read_public(arguments.data)
     runs = simulate_all(public.measurements, default_calibration())
     return judge(arguments.data, public, runs, simulate=not arguments.fixed_order)
 

@@ -9,11 +9,12 @@ run it again if it says that they moved far.
 from __future__ import annotations
 
 import argparse
+import gc
 from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
-from serving_runs import MOST_FITTED_REQUESTS, LeftOutSources, Public, read_public, simulate_all
+from serving_runs import LeftOutSources, Public, read_public, simulate_all
 
 from tensor_cast.calibration import Calibration, default_calibration
 from tensor_cast.calibration.bands import coverage_of
@@ -61,7 +62,7 @@ def fit(public: Public, runs: Runs, start: Calibration) -> Calibration:
     calibration = replace(
         start,
         constants=fit_shared(runs),
-        bands={"any": sources.bands()},
+        bands=sources.bands(),
         served={name: figures(get_device(name)) for name in devices},
         source=SOURCE,
         coverage=coverage_of(runs.kind, runs.campaign),
@@ -77,8 +78,9 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, default=DEFAULT_PATH)
     arguments = parser.parse_args()
 
+    gc.set_threshold(100_000)  # a simulation makes many objects, and next to no cycles
     start = replace(default_calibration(), curves=fit_curves(arguments.data / "kernel_timings"))
-    public = read_public(arguments.data, MOST_FITTED_REQUESTS)
+    public = read_public(arguments.data)
     runs = simulate_all(public.measurements, start)
     calibration = fit(public, runs, start)
     calibration.save(arguments.output)

@@ -41,6 +41,8 @@ EXPERTS = {
     "w4a8_mxfp4_mxfp8": ("mxfp4", 0.53, "bf16"),  # how engines run weight-only MXFP4 where the hardware can
 }
 CACHES = {"bfloat16": ("bf16", 2.0), "fp8": ("fp8", 1.0)}
+# Timed on Blackwell alone, and no guide to other GPUs: there, the usual MoE kernels are Triton's already.
+OF_ONE_ARCHITECTURE = ("mla_prefill/", "triton_experts/")
 # A timed MoE layer is this many kernels (sort, two GEMMs, activation, combine); the curve describes one GEMM.
 KERNELS_PER_MOE_LAYER = 5
 
@@ -59,6 +61,7 @@ def fit_device(folder: Path) -> list[Fitted]:
         "gemm_perf": _gemms,
         "moe_perf": _experts,
         "context_attention_perf": _prefill_attention,
+        "context_mla_perf": _prefill_mla,
         "generation_attention_perf": _decode_attention,
         "generation_mla_perf": _decode_mla,
         "gdn_perf": _scans,
@@ -85,7 +88,8 @@ def fit_curves(folder: Path) -> dict[str, dict[str, Curve]]:
     curves = dict(by_device)
     for architecture in sorted({get_device(name).architecture for name in by_device}):
         curves[architecture] = _typical([c for n, c in by_device.items() if get_device(n).architecture == architecture])
-    curves["any"] = _typical(list(by_device.values()))
+    typical = _typical(list(by_device.values()))
+    curves["any"] = {family: curve for family, curve in typical.items() if not family.startswith(OF_ONE_ARCHITECTURE)}
     return curves
 
 
@@ -113,7 +117,11 @@ def _experts(table: pd.DataFrame, device: DeviceProfile) -> Iterator[Fitted]:
     table = table.query("distribution == 'power_law_1.01' and moe_ep_size == 1 and moe_tp_size <= 8")
     for name, rows in table.query("num_experts >= 32").groupby("moe_dtype"):
         if name in EXPERTS:
-            yield _expert_curve(_main_kernel(rows, prefer="trtllm"), device, *EXPERTS[name])
+            family, *form = EXPERTS[name]
+            best, triton = _main_kernel(rows, prefer="trtllm"), rows[rows.kernel_source.str.contains("triton")]
+            yield _expert_curve(best, device, f"experts/{family}", *form)
+            if len(triton) and "triton" not in best.kernel_source.iloc[0]:
+                yield _expert_curve(triton, device, f"triton_experts/{family}", *form)
 
 
 def _expert_curve(rows: pd.DataFrame, device: DeviceProfile, family: str, width: float, precision: str) -> Fitted:
@@ -131,7 +139,7 @@ def _expert_curve(rows: pd.DataFrame, device: DeviceProfile, family: str, width:
     # The last two belong to the benchmark's own routing, and to the kernels around the GEMMs.
     best = BEST_FP4_EXPERT_EFFICIENCY if precision == "fp4" else BEST_EFFICIENCY
     p, error = _solve(predict, measured, [4, 0.7, 0.4, 1, 2], [500, BEST_EFFICIENCY, best, 100, 3])
-    return Fitted(f"experts/{family}", _rounded(*p[:3]), len(measured), error)
+    return Fitted(family, _rounded(*p[:3]), len(measured), error)
 
 
 def _grouped_query(table: pd.DataFrame) -> pd.DataFrame:
@@ -149,6 +157,16 @@ def _prefill_attention(table: pd.DataFrame, device: DeviceProfile) -> Iterator[F
         memory = batch * length * (heads + kv_heads) * size * 4 * _us_per_byte(device)
         compute = 2 * batch * length**2 * heads * size / device.peak_flops("bf16") * 1e6
         yield _fit_roofline(f"attention_prefill/{CACHES[name][0]}", measured, memory, compute)
+
+
+def _prefill_mla(table: pd.DataFrame, device: DeviceProfile) -> Iterator[Fitted]:
+    # Hopper's rows time attention on the latents, which engines do not use for a fresh prompt.
+    table = table.query("kernel_source == 'trtllm_mla' and isl >= 256 and batch_size * isl <= 32768 and num_heads >= 8")
+    for name, rows in table.groupby("kv_cache_dtype"):
+        batch, length, heads, measured = _columns(rows, "batch_size", "isl", "num_heads")
+        memory = batch * length * heads * (192 + 128) * 4 * _us_per_byte(device)
+        compute = batch * length**2 * heads * (192 + 128) / device.peak_flops("bf16") * 1e6
+        yield _fit_roofline(f"mla_prefill/{CACHES[name][0]}", measured, memory, compute)
 
 
 def _decode_attention(table: pd.DataFrame, device: DeviceProfile) -> Iterator[Fitted]:

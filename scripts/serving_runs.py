@@ -10,19 +10,18 @@ import numpy as np
 
 from tensor_cast import ModelSource, load_trace, resolve_model
 from tensor_cast.calibration import Calibration
-from tensor_cast.calibration.bands import Bands, bands_of, coverage_of, widening
+from tensor_cast.calibration.bands import ANY, UNEVEN, Bands, bands_of, coverage_of, widening
 from tensor_cast.calibration.curves import Array
 from tensor_cast.calibration.runs import Measurement, Runs, prepare
 from tensor_cast.calibration.solver import fit_shared
 from tensor_cast.cases import Row, read_cases
 from tensor_cast.cases.settings import request_of
 from tensor_cast.serving import Request
-from tensor_cast.serving.loads import request_count
 
 FIRST_SOURCE = "measurements"
 CAPACITIES = "kv_capacity"
-# Runs with more requests would take four fifths of the time. They are in no fit.
-MOST_FITTED_REQUESTS = 6000
+# Left outside the band on each side. Sources differ, so a band that holds 80% of some holds less of the next.
+TAIL = 0.08
 FIGURE_COLUMNS = ("measured_ttft_ms", "measured_tpot_ms", "measured_output_tps", "ttft_p99_ms")
 
 
@@ -46,18 +45,17 @@ def request_for(data: Path, row: Row) -> Request:
     return request_of(row, model=model_of(data, row.cells["model"]))
 
 
-def read_public(data: Path, most_requests: float = np.inf) -> Public:
+def read_public(data: Path) -> Public:
     rows, measurements, sources, models = [], [], [], []
     names: dict[object, str] = {}
     for path in (data / "serving" / f"{FIRST_SOURCE}.csv", *sorted((data / "serving" / "other").glob("*.csv"))):
         for row in read_cases(path) if path.stem != CAPACITIES else ():
             request = request_for(data, row)
-            if request_count(request.workload) <= most_requests:
-                rows.append(row)
-                measurements.append(Measurement(request, *map(row.number, FIGURE_COLUMNS)))
-                sources.append(path.stem)
-                name = row.cells["model"].rpartition("/")[2].removesuffix("-FP8")
-                models.append(names.setdefault(load_trace(request.model).facts, name))
+            rows.append(row)
+            measurements.append(Measurement(request, *map(row.number, FIGURE_COLUMNS)))
+            sources.append(path.stem)
+            name = row.cells["model"].rpartition("/")[2].removesuffix("-FP8")
+            models.append(names.setdefault(load_trace(request.model).facts, name))
     return Public(rows, measurements, np.array(sources), np.array(models))
 
 
@@ -81,11 +79,15 @@ class LeftOutSources:
         self._runs, self._source = runs, source
         self.fit = functools.cache(lambda name: fit_shared(runs.select(source != name)))
 
-    def bands(self, without: str = "") -> Bands:
+    def bands(self, without: str = "") -> dict[str, Bands]:
         """From each source's errors when it is left out. A source of n runs weighs as √n."""
-        residuals, weights = [], []
+        residuals, weights, scopes = [], [], []
         for name in sorted(set(self._source) - {without}):
             tested, fitted = self._runs.select(self._source == name), self._runs.select(self._source != name)
             residuals.append(tested.residuals(tested.constants(self.fit(name))) / widenings(tested, fitted))
             weights.append(np.full(len(tested), len(tested) ** -0.5))
-        return bands_of(np.concatenate(residuals, axis=1), np.concatenate(weights))
+            scopes += [kind.band for kind in tested.kind]
+        errors, weight = np.concatenate(residuals, axis=1), np.concatenate(weights)
+        pooled = bands_of(errors, weight, tail=TAIL)
+        masks = {scope: np.array(scopes) == scope for scope in (ANY, UNEVEN)}
+        return {scope: bands_of(errors[:, mask], weight[mask], pooled, tail=TAIL) for scope, mask in masks.items()}

@@ -94,7 +94,8 @@ def test_prices_turn_the_fewest_gpus_into_the_cheapest_fleet(goal):
 
 
 def test_smaller_chunks_are_found_where_they_save_gpus(goal):
-    tight = replace(goal, engine="vllm", ttft_p99_ms=20_000, tpot_p99_ms=50, top=1)
+    long_prompts = replace(goal.workload, isl=8000, request_rate=2)  # one of them fills a step of the default size
+    tight = replace(goal, workload=long_prompts, engine="vllm", ttft_p99_ms=20_000, tpot_p99_ms=50, top=1)
     [searched] = plan(tight).candidates
     [default] = plan(replace(tight, options=EngineOptions(chunked_prefill_tokens=8192))).candidates
     chunk = searched.estimate.engine.chunked_prefill_tokens

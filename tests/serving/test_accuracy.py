@@ -1,7 +1,6 @@
 """Needs the public measurements, which are not part of the repository.
 
-The longest runs are left out, and left-out runs keep the order of their steps, so that this takes minutes less than
-scripts/accuracy.py.
+Left-out runs keep the order of their steps, so that this takes minutes less than scripts/accuracy.py.
 """
 
 import sys
@@ -14,11 +13,9 @@ from tensor_cast.calibration import default_calibration
 from tensor_cast.calibration.attribution import THROUGHPUT, TPOT, TTFT, TTFT_P99
 from tensor_cast.calibration.runs import absolute_errors
 from tensor_cast.serving import estimate
-from tensor_cast.serving.deployment import deployment_for
 
 ROOT = Path(__file__).parents[2]
 DATA = ROOT.parent / "shared"
-MOST_REQUESTS = 2000
 
 pytestmark = [
     pytest.mark.slow,
@@ -39,14 +36,13 @@ def accuracy():
 
 @pytest.fixture(scope="module")
 def simulated(accuracy):
-    public = accuracy.read_public(DATA, MOST_REQUESTS)
+    public = accuracy.read_public(DATA)
     return public, accuracy.simulate_all(public.measurements, default_calibration())
 
 
-def test_every_run_fits_its_gpus(accuracy):
-    requests = [each.request for each in accuracy.read_public(DATA).measurements]
-    assert len(requests) == 2926
-    assert [each for each in requests if deployment_for(each).shortfall(each.workload)] == []
+def test_every_run_gets_an_estimate(simulated):
+    _, runs = simulated
+    assert len(runs) == 2926 and (runs.simulated > 0).all() and np.isfinite(runs.simulated).all()
 
 
 def test_vllms_measured_cache_sizes_are_met(accuracy):
@@ -67,23 +63,28 @@ def test_the_shipped_constants_are_the_fit_of_todays_model(accuracy, simulated):
 
 
 @pytest.fixture(scope="module")
-def errors(accuracy, simulated):
+def sources(accuracy, simulated):
     public, runs = simulated
-    residuals = accuracy.cross_validate(public, runs, accuracy.LeftOutSources(runs, public.source), simulate=False)
-    return {
-        name: np.nanmedian(absolute_errors(each)[: 2 if name == "sweeps" else 4], 1) for name, each in residuals.items()
-    }
+    return accuracy.LeftOutSources(runs, public.source)
+
+
+@pytest.fixture(scope="module")
+def residuals(accuracy, simulated, sources):
+    return accuracy.cross_validate(*simulated, sources, simulate=False)
 
 
 @pytest.mark.parametrize(
     ("left_out", "figure"),
     [
         *(("source", figure) for figure in (TPOT, TTFT, THROUGHPUT, TTFT_P99)),
-        ("model", TPOT),
-        pytest.param("model", TTFT, marks=pytest.mark.xfail(reason="it lies on its target: see docs/accuracy.md")),
-        ("sweeps", TPOT),
-        pytest.param("sweeps", TTFT, marks=pytest.mark.xfail(strict=True, reason="missed: see docs/accuracy.md")),
+        *((left_out, figure) for left_out in ("model", "sweeps") for figure in (TPOT, TTFT)),
     ],
 )
-def test_the_error_on_runs_that_were_left_out_meets_its_target(accuracy, errors, left_out, figure):
-    assert errors[left_out][figure] <= accuracy.TARGETS[left_out][figure]
+def test_the_error_on_runs_that_were_left_out_meets_its_target(accuracy, residuals, left_out, figure):
+    assert np.nanmedian(absolute_errors(residuals[left_out])[figure]) <= accuracy.TARGETS[left_out][figure]
+
+
+@pytest.mark.parametrize("figure", [TPOT, TTFT, THROUGHPUT])
+def test_the_band_holds_about_80_percent_of_left_out_sources(accuracy, simulated, sources, residuals, figure):
+    low, high = accuracy.COVERAGE
+    assert low <= np.nanmean(accuracy.in_band(*simulated, sources, residuals["source"])[figure]) <= high

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tensor_cast.cases import CasesError
+from tensor_cast.cases import CasesError, read_cases
 from tensor_cast.cases.benchmarks import read_results
 from tensor_cast.cases.settings import request_of
 from tensor_cast.serving import Layout, Pools
@@ -88,7 +88,8 @@ def test_results_are_the_same_however_they_were_saved(saved):
     [
         ({"completed": 3}, "only 3 of its requests succeeded"),
         ({"ramp_up_strategy": "linear"}, "its rate changed"),
-        ({"total_input_tokens": "many"}, "not a benchmark's"),
+        ({"total_input_tokens": "many"}, "total_input_tokens must be a number"),
+        ({"server_info": "up"}, "not a benchmark's"),
         ({"tp": "two"}, "column tp"),
     ],
 )
@@ -102,3 +103,14 @@ def test_an_interrupted_run_does_not_lose_those_before_it():
     assert cut.error.startswith("line 4, it is not a whole result")
     with pytest.raises(CasesError, match="line 1 is not whole JSON"):
         read_results(SGLANG[:2000])
+
+
+@pytest.mark.parametrize(("key", "value"), [("completed", "8"), ("random_range_ratio", float("nan"))])
+def test_a_count_that_is_no_number_is_named(key, value):
+    result = {"completed": 8, "total_input_tokens": 80, "total_output_tokens": 16} | {key: value}
+    assert f"{key} must be a number" in read_results(json.dumps(result).encode())[0].error
+
+
+def test_text_above_json_is_named_as_the_cause():
+    with pytest.raises(CasesError, match="JSON begins on line 2"):
+        read_cases(b'# run 3\n{"completed": 8}\n')

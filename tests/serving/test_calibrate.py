@@ -10,7 +10,7 @@ import pytest
 from tensor_cast import builtin_models
 from tensor_cast.calibration import Calibration, CalibrationError, default_calibration
 from tensor_cast.calibration.bands import bands_of
-from tensor_cast.calibration.constants import CONSTANTS, CONTEXT_KEYS, MEASURED
+from tensor_cast.calibration.constants import CONSTANTS, CONTEXT_KEYS, MEASURED, resolve
 from tensor_cast.calibration.fit import Errors, Measurement, calibrate
 from tensor_cast.calibration.runs import prepare
 from tensor_cast.calibration.solver import fit_shared
@@ -194,11 +194,18 @@ def test_the_band_is_wider_where_less_was_measured():
 
     assert width() < width(device="a100") < width(device="l40s") < width(device="rtx_5090")
     assert width() < width(pp=2)
+    assert 1.1 * width() < width(lengths="sharegpt")
+
+
+def test_a_stored_factor_applies_by_its_own_scope_even_if_no_fit_makes_it_today():
+    stored = {"expert_floor": 2.0, "expert_floor[engine=vllm,architecture=hopper]": 1.5}
+    stored |= {"expert_floor[engine=vllm,architecture=ampere]": 7.0, "expert_floor[device=A, 80 GB,engine=vllm]": 3.0}
+    assert resolve(stored, {"engine": "vllm", "architecture": "hopper", "device": "A, 80 GB"})["expert_floor"] == 9
 
 
 def test_no_shipped_constant_is_keyed_by_a_model():
     constants = default_calibration().constants
-    assert len(MEASURED) < 40
+    assert len(MEASURED) < 40 and sum(name.partition("[")[0] in MEASURED for name in constants) <= 85
     for name in constants:
         scope = name.partition("[")[2].rstrip("]")
         assert all(part.partition("=")[0] in CONTEXT_KEYS for part in scope.split(",") if part)

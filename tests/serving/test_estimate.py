@@ -250,3 +250,13 @@ def test_engines_are_found_by_their_usual_names():
     ]
     with pytest.raises(BadInput, match="Did you mean 'sglang'"):
         get_engine("sglnag")
+
+
+@pytest.mark.slow
+def test_unstated_short_lengths_keep_their_mean_and_set_the_clients_apart():
+    load = {"engine": "vllm", "isl": 1024, "osl": 128, "concurrency": 32}
+    unstated, equal = run(**load), run(**load, lengths="equal")
+    assert unstated.mean_output_tokens == equal.mean_output_tokens == 128
+    # Equal requests come back in groups that fill a step with eight prompts.
+    assert unstated.ttft_ms < 0.6 * equal.ttft_ms
+    assert run(**load, max_osl=128).ttft_ms == pytest.approx(equal.ttft_ms)

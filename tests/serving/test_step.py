@@ -2,9 +2,11 @@ import numpy as np
 import pytest
 
 from tensor_cast import Batch, Requests
+from tensor_cast.cases import read_cases
+from tensor_cast.cases.settings import request_of
 from tensor_cast.serving import Deployment, Speculation, Workload, get_engine
 from tensor_cast.serving.step import StepModel
-from tests.serving.support import DEEPSEEK, request_for, run
+from tests.serving.support import DEEPSEEK, QWEN_MOE, request_for, run
 
 
 @pytest.mark.slow
@@ -132,3 +134,33 @@ def test_a_collective_reports_its_message():
     ops = run(tp=2, detail=True).decode_step.ops
     # One token of 4,096 values in 16 bits, after each of 32 attention blocks.
     assert next(op for op in ops if op.name == "attention.all_reduce").message_bytes == 32 * 4096 * 2
+
+
+@pytest.mark.slow
+def test_default_moe_kernels_are_slower_only_where_the_engine_falls_back_to_tritons():
+    def slowdown(model=QWEN_MOE, device="b200", engine_version="0.5.8", **settings):
+        default, tuned = (
+            step(decoding(32), model, device, engine_version=engine_version, moe_kernels=kind, **settings)
+            for kind in ("default", None)
+        )
+        return default / tuned
+
+    # In the kernel timings, Triton reads a B200's memory at 67% of its peak, and FlashInfer at 95%.
+    assert 1.2 < slowdown() < 1.6
+    assert slowdown(device="h200") == slowdown(engine_version="0.5.12") == slowdown(DEEPSEEK, tp=8) == 1
+    assert any("--moe-runner-backend" in note for note in run(QWEN_MOE, "b200", engine_version="0.5.8").assumptions)
+
+
+@pytest.mark.parametrize(
+    ("flags", "kernels"),
+    [
+        ("python -m sglang.launch_server --model-path m --tp 8", "default"),
+        ("sglang serve --model-path m --moe-runner-backend triton", "default"),
+        ("sglang serve --model-path m --moe-runner-backend=flashinfer_trtllm", None),
+        ("VLLM_USE_FLASHINFER_MOE_FP8=1 vllm serve m", None),
+        ("--enable-eplb", None),
+    ],
+)
+def test_a_whole_launch_command_that_names_no_moe_kernels_has_the_default_ones(flags, kernels):
+    (row,) = read_cases(f"model,device,flags\nm,b200,{flags}".encode())
+    assert request_of(row).options.moe_kernels == kernels

@@ -73,34 +73,30 @@ SCENARIOS = {
 }
 
 
-class OneSecond:
+class Watching:
+    """Steps of one second. As each is timed, it notes what the scheduler has put into it."""
+
+    def __init__(self, engine):
+        self.engine, self.planned = engine, []
+
+    def scheduler(self, config):
+        scheduler = SCHEDULERS[self.engine](config)
+        (self.batch,) = scheduler.batches
+        return scheduler
+
     def decode(self, requests, context, share):
+        batch = self.batch
+        self.planned.append({req.index: (1, req.held + batch.step - req.joined - 1) for req in batch.members})
         return 1.0, 0.0, 1e9
 
     def prefill(self, chunks, requests, context, share):
+        beside = self.planned.pop() if requests else {}
+        self.planned.append({req.index: (tokens, before) for req, tokens, before in chunks} | beside)
         return 1.0
 
 
 def simulated_batches(engine, scenario, kv_tokens, page_size):
     """For each step: {request: (tokens that it computes, tokens before them)}."""
-    batches = []
-
-    class Recording(SCHEDULERS[engine]):
-        def schedule(self, batch):
-            chunks, decodes = super().schedule(batch)
-            step = {req.index: (tokens, before) for req, tokens, before in chunks}
-            if decodes:
-                step |= self.decoding(batch, 0)
-            batches.extend([step] if step else [])
-            return chunks, decodes
-
-        def decoded(self, batch, more_steps):
-            batches.extend(self.decoding(batch, 1 + later) for later in range(more_steps))
-            return super().decoded(batch, more_steps)
-
-        def decoding(self, batch, later):
-            return {req.index: (1, req.held + batch.step - req.joined + later - 1) for _, _, req in batch.members}
-
     columns = np.array([(sent.step, sent.prompt, sent.output) for sent in scenario.requests]).T
     load = Load(
         columns[0].astype(float),
@@ -112,8 +108,13 @@ def simulated_batches(engine, scenario, kv_tokens, page_size):
     )
     mixed = scenario.mixed or engine != "sglang"
     config = SchedulerConfig(scenario.chunk, scenario.max_running, kv_tokens, page_size, mixed)
-    simulate(load, Pool(Recording, config, OneSecond()))
-    return batches
+    watching = Watching(engine)
+    stretches = simulate(load, Pool(watching.scheduler, config, watching)).steps.steps
+    return [
+        {number: (tokens, before + later) for number, (tokens, before) in first.items()}
+        for first, steps in zip(watching.planned, stretches, strict=True)
+        for later in range(int(steps))
+    ]
 
 
 def was_preempted(batches):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tensor_cast.calibration.curves import Array
+from tensor_cast.traffic.lengths import Spread, parse_lengths
 
 if TYPE_CHECKING:
     from tensor_cast.serving.deployment import Deployment
@@ -19,10 +21,13 @@ if TYPE_CHECKING:
 Span = tuple[float, float]
 # A band's logarithm grows by up to this share where few campaigns have a trait of the estimate, and by half as much
 # where there are HALVING_CAMPAIGNS. Both are judgement: the bands are then sized to hold 80% with them.
-THIN_WIDENING, HALVING_CAMPAIGNS = 0.5, 3
+THIN_WIDENING, HALVING_CAMPAIGNS = 0.25, 3
 UNMEASURED_WIDENING = 2.0  # on a device of which not even kernels were timed
 LIKE_FACTOR = 2.0  # by which lengths and load may lie outside those of a user's runs
 FEWEST_REQUESTS_A_CLIENT = 3  # a closed loop with fewer is a burst
+ANY, UNEVEN = "any", "uneven"  # the two bands that ship
+EVEN_LENGTHS = 0.5  # the shortest of even lengths, over the longest
+_VARIED = "varied lengths"  # earlier calibrations do not say which of their runs had them
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,15 @@ class Kind:
     traits: tuple[str, ...]
     spans: tuple[Span, ...]
 
+    @property
+    def band(self) -> str:
+        """Errors are larger for bursts, rates and lengths that vary widely than for a steady loop of like requests."""
+        return ANY if "closed loop" in self.traits and _VARIED not in self.traits else UNEVEN
+
     def is_near(self, other: Kind) -> bool:
         pairs = zip(self.spans, other.spans, strict=True)
         near = all(low / LIKE_FACTOR <= size <= high * LIKE_FACTOR for (low, high), (size, _) in pairs)
-        return near and (self.setup, self.traits) == (other.setup, other.traits)
+        return near and self.setup == other.setup and {*self.traits, _VARIED} == {*other.traits, _VARIED}
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,15 @@ def regime_of(workload: Workload) -> str:
     return "burst" if workload.arrivals == "burst" else "open loop"
 
 
+@functools.lru_cache(maxsize=256)
+def _digest(*setup: Hashable) -> str:
+    return hashlib.sha256(repr(setup).encode()).hexdigest()[:16]
+
+
+def _is_even(spread: Spread) -> bool:
+    return spread.kind == "uniform" and spread.low >= EVEN_LENGTHS * spread.high
+
+
 def kind_of(deployment: Deployment, workload: Workload) -> Kind:
     request, worker, usual = deployment.request, deployment.worker, workload.typical()
     traits = {
@@ -76,12 +95,13 @@ def kind_of(deployment: Deployment, workload: Workload) -> Kind:
         "several nodes": worker.layout.tp * worker.layout.dp > worker.device.devices_per_node,
         "cached prefixes": workload.prefix_hit_rate or (workload.traffic and workload.traffic.blocks),
         "images": workload.image_tokens,
+        _VARIED: workload.traffic or not all(map(_is_even, parse_lengths(workload.spread))),
     }
-    setup = repr((worker.model.facts, worker.context["gemm"], worker.context["experts"], worker.engine.release))
+    setup = _digest(worker.model.facts, worker.context["gemm"], worker.context["experts"], worker.engine.release)
     load = workload.request_rate or workload.max_concurrency or (workload.is_closed and workload.concurrency)
     sizes = usual.prompt_tokens, usual.osl, load or workload.requests or 1
     names = tuple(name for name, present in traits.items() if present)
-    return Kind(hashlib.sha256(setup.encode()).hexdigest()[:16], names, tuple((size, size) for size in sizes))
+    return Kind(setup, names, tuple((size, size) for size in sizes))
 
 
 def merged(kinds: Iterable[Kind]) -> tuple[Kind, ...]:
@@ -108,7 +128,9 @@ def widening(kind: Kind, coverage: Mapping[str, int], *, device_measured: bool =
     return 1 + THIN_WIDENING / (1 + fewest / HALVING_CAMPAIGNS) if device_measured else UNMEASURED_WIDENING
 
 
-def bands_of(residuals: Array, weights: Array | None = None, default: Bands | None = None, fewest: int = 1) -> Bands:
+def bands_of(
+    residuals: Array, weights: Array | None = None, default: Bands | None = None, fewest: int = 1, tail: float = 0.1
+) -> Bands:
     """From left-out residuals, as `attribution.FIGURES`. A figure with fewer than `fewest` keeps its `default`."""
     spans = []
     # Throughput is held as its inverse.
@@ -118,6 +140,6 @@ def bands_of(residuals: Array, weights: Array | None = None, default: Bands | No
             spans.append(default.spans[at])
             continue
         each = None if weights is None else weights[known]
-        low, high = np.exp(np.quantile(row[known], [0.1, 0.9], method="inverted_cdf", weights=each))
+        low, high = np.exp(np.quantile(row[known], [tail, 1 - tail], method="inverted_cdf", weights=each))
         spans.append((round(float(np.clip(low, 0.01, 1)), 3), round(float(np.clip(high, 1, 100)), 3)))
     return Bands(spans[0], spans[1], spans[2])

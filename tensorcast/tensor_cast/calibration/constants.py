@@ -7,12 +7,15 @@ source of measurements.
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 Context = Mapping[str, str]
 # `vendor` is empty for NVIDIA, whose kernels the curves were timed on.
 CONTEXT_KEYS = ("engine", "vendor", "architecture", "device", "gemm", "experts")
+_NEXT_KEY = f",(?=(?:{'|'.join(CONTEXT_KEYS)})=)"  # a device's name may hold a comma
 
 
 @dataclass(frozen=True)
@@ -23,50 +26,56 @@ class Constant:
     scopes: Mapping[str, float] = field(default_factory=dict)  # context keys joined by "+" -> spread of that factor
 
 
-_ENGINE, _FORMAT, _VENDOR, _KERNELS = "engine", "architecture+gemm", "vendor", "engine+architecture"
+_ENGINE, _FORMAT = "engine", "gemm"
 MEASURED = {
     "kernel_time": Constant(
-        1.0, 0.02, "All of a step's kernels, over the sum of the causes below", {_VENDOR: 0.1, "engine+vendor": 0.2}
+        1.0,
+        0.02,
+        "All of a step's kernels, over the sum of the causes below",
+        {"vendor": 0.1, "engine+vendor": 0.2, "experts": 0.1},
     ),
     "gemm_memory": Constant(1.0, 0.1, "A memory-bound GEMM in an engine, over its time alone", {_FORMAT: 0.1}),
     "gemm_compute": Constant(1.0, 0.2, "The same for a compute-bound GEMM", {_FORMAT: 0.1}),
     "expert_memory": Constant(1.0, 0.1, "The same for reading the experts' weights"),
-    "expert_compute": Constant(1.0, 0.3, "The same for the experts' arithmetic", {"architecture+experts": 0.2}),
-    "attention_decode": Constant(1.0, 0.2, "The same for decode attention", {_ENGINE: 0.1}),
+    "expert_compute": Constant(1.0, 0.3, "The same for the experts' arithmetic"),
+    "attention_decode": Constant(1.0, 0.2, "The same for decode attention"),
     "attention_prefill": Constant(1.0, 0.2, "The same for prefill attention and scans"),
     "sparse_attention": Constant(1.5, 0.3, "Sparse attention and its indexer, over dense kernels of the same work"),
     "pointwise": Constant(1.2, 0.3, "Norms and other streaming kernels, over a GEMM that reads as much"),
     "scatter": Constant(1.5, 0.4, "The same for routing tokens to experts and back", {_ENGINE: 0.3}),
-    "transfer": Constant(1.0, 0.2, "A collective's transfer in an engine, over its time alone", {_ENGINE: 0.15}),
+    "transfer": Constant(1.0, 0.2, "A collective's transfer in an engine, over its time alone"),
     "collective_floor": Constant(1.5, 0.4, "A collective's latency with the wait for the slowest rank, over alone"),
     "dispatch": Constant(1.0, 0.2, "Sending tokens to other ranks' experts, over NCCL's all-to-all of as many bytes"),
     "dispatch_floor": Constant(1.5, 0.4, "The same for its latency"),
-    "kernel_floor": Constant(1.0, 0.3, "The fixed time of GEMM and attention kernels, over alone", {_KERNELS: 0.25}),
-    "expert_floor": Constant(2.5, 0.4, "The same for experts, with the sorting around them", {_KERNELS: 0.3}),
+    "kernel_floor": Constant(1.0, 0.3, "The fixed time of GEMM and attention kernels, over alone"),
+    "expert_floor": Constant(2.5, 0.4, "The same for experts, with the sorting around them"),
     "quantised_floor": Constant(0.3, 0.5, "Share of a quantised GEMM's extra fixed time that a CUDA graph keeps"),
     "small_kernel": Constant(1.0, 0.4, "A small kernel, over the device's shortest one", {_ENGINE: 0.3}),
     "expert_evenness": Constant(1.0, 0.7, "Gamma shape of the experts' popularity: large is uniform"),
     "expert_imbalance": Constant(1.0, 0.25, "Deviation of the tokens that an expert gets, over their mean"),
     "balanced_share": Constant(0.25, 0.3, "Share of the ranks' imbalance that expert load balancing leaves"),
-    "yearly_gain": Constant(1.3, 0.1, "Fixed kernel and host times of a release, over those of a year later"),
-    "step_us": Constant(300, 0.7, "Host time per step that the GPU waits for", {_ENGINE: 0.5}),
-    "sequence_us": Constant(5, 0.7, "Sampling time per running request per step", {_ENGINE: 0.5}),
+    "yearly_gain": Constant(1.3, 0.2, "Fixed kernel and host times of a release, over those of a year later"),
+    "step_us": Constant(300, 0.7, "Host time per step that the GPU waits for"),
+    "sequence_us": Constant(5, 0.7, "Sampling time per running request per step"),
     "schedule_us": Constant(1000, 0.5, "Host time to plan a step, which overlap scheduling hides"),
-    "message_us": Constant(15, 0.7, "The same for each message to a client", {_ENGINE: 0.5}),
+    "message_us": Constant(15, 0.7, "The same for each message to a client"),
     "draft_us": Constant(400, 0.7, "Host and sampling time for each drafted token, which the GPU waits for"),
-    "launch_us": Constant(500, 0.7, "Host time to launch one layer outside a CUDA graph", {_KERNELS: 0.4}),
+    "launch_us": Constant(
+        500,
+        0.7,
+        "Host time to launch one layer outside a CUDA graph",
+        {"architecture": 0.4, "engine+architecture": 0.3},
+    ),
     "intricate_launch": Constant(2.0, 0.5, "That time for a layer with latent attention or a scan, over a plain one"),
     "expert_launch": Constant(1.0, 0.5, "What experts add to that time, as a share of a plain layer's"),
     "serial_launch": Constant(0.1, 0.5, "Preparing such a step before its first kernel, over the time to launch it"),
     "piecewise_launch": Constant(0.4, 0.5, "Share of that time which is left where only attention is outside graphs"),
     "intake_ms": Constant(1.5, 0.3, "Time for which a request keeps the one frontend process busy"),
     "intake_token_us": Constant(0.5, 0.7, "The same for each token of its prompt"),
-    "frontend_ms": Constant(10, 0.7, "HTTP, templating and hand-over, per request", {_ENGINE: 0.5}),
+    "frontend_ms": Constant(10, 0.7, "HTTP, templating and hand-over, per request"),
     "tokenize_us": Constant(3, 0.7, "Tokenising and copying, per prompt token"),
-    "streaming_us": Constant(200, 0.7, "The same for each other request that is being streamed to", {_ENGINE: 0.7}),
-    "handover_ms": Constant(
-        50, 0.7, "With separate pools: the router, and the handshake before a cache is sent", {_ENGINE: 0.5}
-    ),
+    "streaming_us": Constant(200, 0.7, "The same for each other request that is being streamed to"),
+    "handover_ms": Constant(50, 0.7, "With separate pools: the router, and the handshake before a cache is sent"),
 }
 # Those of the closed form, a search's first pass. They are fitted to the simulator, and no estimate depends on them.
 FIRST_PASS = {
@@ -101,12 +110,18 @@ def local_name(name: str, context: Context) -> str:
     return scoped_name(name, {"device": context["device"], "engine": context["engine"]})
 
 
+@functools.lru_cache(maxsize=4096)
+def _parsed(name: str) -> tuple[str, frozenset[tuple[str, ...]]]:
+    base, _, scope = name.removesuffix("]").partition("[")
+    return base, frozenset(tuple(pair.split("=", 1)) for pair in re.split(_NEXT_KEY, scope) if pair)
+
+
 def resolve(values: Mapping[str, float], context: Context) -> dict[str, float]:
-    """Every constant's value in `context`."""
-    resolved = {}
-    for name, constant in CONSTANTS.items():
-        value = values.get(name, constant.prior) * values.get(local_name(name, context), 1.0)
-        for factor, _ in factor_names(name, context):
-            value *= values.get(factor, 1.0)
-        resolved[name] = value
+    """Every constant's value in `context`. A stored factor applies by its own scope, which no fit may use today."""
+    resolved = {name: values.get(name, constant.prior) for name, constant in CONSTANTS.items()}
+    facts = set(context.items())
+    for name, value in values.items():
+        base, scope = _parsed(name)
+        if scope and scope <= facts:
+            resolved[base] *= value
     return resolved

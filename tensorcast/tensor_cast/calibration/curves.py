@@ -22,6 +22,8 @@ _STAND_INS = {
     "attention_prefill/fp8": "attention_prefill/bf16",
     "attention_decode/fp8": "attention_decode/bf16",
     "mla_decode": "attention_decode/bf16",
+    **{f"mla_prefill/{cache}": f"attention_prefill/{cache}" for cache in ("bf16", "fp8")},
+    **{f"triton_experts/{form}": f"experts/{form}" for form in ("bf16", "fp8", "fp4", "mxfp4", "int4")},
 }
 REQUIRED_FAMILIES = (
     "gemm/bf16",

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tensor_cast.calibration.bands import Bands, Kind, widening
+from tensor_cast.calibration.bands import ANY, Bands, Kind, widening
 from tensor_cast.calibration.constants import CONSTANTS
 from tensor_cast.calibration.curves import REQUIRED_FAMILIES, Curve
 from tensor_cast.device import DeviceProfile, list_devices
@@ -49,7 +49,7 @@ class CalibrationError(ValueError):
 class Calibration:
     curves: Mapping[str, Mapping[str, Curve]] = field(repr=False)  # device, architecture or "any" -> family -> curve
     constants: Mapping[str, float] = field(repr=False)
-    bands: Mapping[str, Bands] = field(repr=False)  # "any", or "DEVICE/ENGINE" from a user's own runs
+    bands: Mapping[str, Bands] = field(repr=False)  # "any", "uneven", or "DEVICE/ENGINE" from a user's own runs
     served: Mapping[str, str] = field(default_factory=dict)  # "DEVICE" or "DEVICE/ENGINE" -> `figures`
     source: str = ""
     coverage: Mapping[str, int] = field(default_factory=dict, repr=False)  # a trait of runs -> campaigns that have it
@@ -59,7 +59,8 @@ class Calibration:
         own = self.bands.get(f"{device.name}/{engine}")
         if own and self.has_runs(device, engine) and (not own.like or any(each.is_near(kind) for each in own.like)):
             return own
-        return self.bands["any"].widened(widening(kind, self.coverage, device_measured=self.covers(device, "")))
+        shipped = self.bands.get(kind.band, self.bands[ANY])
+        return shipped.widened(widening(kind, self.coverage, device_measured=self.covers(device, "")))
 
     def curves_for(self, device: DeviceProfile) -> dict[str, Curve]:
         table = self.curves
@@ -144,6 +145,7 @@ class Calibration:
             raise CalibrationError(f"{path}: {error}") from None
 
 
+@functools.lru_cache(maxsize=256)
 def figures(device: DeviceProfile) -> str:
     """The figures that a fit depends on. If they change, its measurements are of another device."""
     rates = (device.memory_bandwidth / 1e9, device.peak_flops("bf16") / 1e12, device.intra_node.bandwidth / 1e9)

@@ -12,7 +12,7 @@ from tensor_cast.calibration.curves import Array
 from tensor_cast.calibration.runs import Runs
 
 # For each figure, the error beyond which a run counts less and less.
-NOISE = np.array([[0.1], [0.06], [0.09], [0.4]])
+NOISE = np.array([[0.12], [0.06], [0.09], [0.4]])
 MAX_EVALUATIONS = 40
 _DELTA = 1e-5
 
@@ -26,7 +26,7 @@ class Loss:
 
 
 # Runs of one campaign share flags and software that nobody recorded, so they count as fewer.
-SHARED_LOSS = Loss(0.6, campaign_power=0.75)
+SHARED_LOSS = Loss(0.6, campaign_power=0.9)
 # The user will run with the same flags again, so what their runs share is signal.
 LOCAL_LOSS = Loss(1.0, campaign_power=1.0)
 

@@ -23,6 +23,7 @@ _MEASURED = {
     "output_throughput": "measured_output_tps",
     "p99_ttft_ms": "ttft_p99_ms",
 }
+_NUMBERS = ("completed", "num_prompts", "total_input_tokens", "total_output_tokens", "random_range_ratio")
 # Keys that both programs use in another sense than the column of that name.
 _NOT_SETTINGS = ("concurrency", "request_rate", "burstiness", "accept_length", "requests", "seed")
 _QUANTS = {"fp8": "fp8", "w8a8_fp8": "fp8", "w8a8_int8": "w8a8", "modelopt_fp8": "fp8", "modelopt_fp4": "nvfp4"}
@@ -80,6 +81,9 @@ def _row(line: int, cells: Cells, problem: str) -> Row:
 def _cells(result: Any) -> Cells:
     if not isinstance(result, dict) or not result.keys() >= {"completed", "total_input_tokens", "total_output_tokens"}:
         raise CasesError("it is not a whole result of SGLang's or vLLM's serving benchmark")
+    for key in _NUMBERS:
+        if (value := result.get(key)) is not None and not (isinstance(value, int | float) and math.isfinite(value)):
+            raise CasesError(f"{key} must be a number, not {str(value)[:40]!r}")
     done, rate, cap = result["completed"], result.get("request_rate"), result.get("max_concurrency")
     if not done or done < (1 - MOST_FAILED) * (result.get("num_prompts") or done):
         raise CasesError(f"only {done:,} of its requests succeeded")
@@ -163,6 +167,7 @@ def _server(info: Mapping[str, Any], accept_length: float | None) -> Cells:
         "stream_interval": info.get("stream_interval"),
         "expert_load_balancing": info.get("enable_eplb") or None,
         "two_batch_overlap": info.get("enable_two_batch_overlap") or None,
+        "moe_kernels": "default" if info.get("moe_runner_backend") in ("auto", "triton") else None,
     }
     if dp > 1 and cells["ep"] > 1:
         cells["deepep_mode"] = "off" if info.get("moe_a2a_backend") in (None, "none") else info.get("deepep_mode")

@@ -65,7 +65,7 @@ COLUMNS = {
     **_alike(Kind.COUNT, "options", "max_kv_tokens", "cuda_graph_max_batch", "page_size", "stream_interval"),
     **_alike(Kind.FLAG, "options", "cuda_graphs", "mixed_batches", "overlap_scheduling"),
     **_alike(Kind.FLAG, "options", "expert_load_balancing", "two_batch_overlap"),
-    "deepep_mode": Column(Kind.WORD, "options"),
+    **_alike(Kind.WORD, "options", "deepep_mode", "moe_kernels"),
     "host_overhead_ms": Column(Kind.NUMBER, "options"),
     "flags": Column(Kind.TEXT, None),
     "speculation": Column(Kind.WORD, None),

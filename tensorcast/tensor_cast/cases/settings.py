@@ -26,6 +26,12 @@ _SWITCHES = {
     "--enforce-eager": ("cuda_graphs", False),
     "--disable-cuda-graph": ("cuda_graphs", False),
 }
+# Only a whole command shows that a flag was not given.
+_LAUNCH = re.compile(r"\bserve\b|launch_server|api_server")
+_CHOOSES_MOE_KERNELS = re.compile(
+    r"moe.(runner.)?backend[ =]+(?!auto|triton)|flashinfer\S*moe|use_aiter\w*=(1|true)|extra.llm.api.options",
+    re.IGNORECASE,
+)
 
 
 def settings_of(row: Row) -> Settings:
@@ -35,6 +41,8 @@ def settings_of(row: Row) -> Settings:
     for word in re.findall(r"--[\w-]+", values.get("flags", "")):
         if switch := _SWITCHES.get(word.replace("_", "-")):
             settings.setdefault("options", {})[switch[0]] = switch[1]
+    if _LAUNCH.search(flags := values.get("flags", "")) and not _CHOOSES_MOE_KERNELS.search(flags):
+        settings.setdefault("options", {})["moe_kernels"] = "default"
     for name, value in values.items():
         if (part := COLUMNS[name].part) is not None:
             settings.setdefault(part, {})[name.removeprefix("prefill_") if part == "prefill" else name] = value

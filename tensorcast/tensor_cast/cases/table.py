@@ -83,6 +83,9 @@ def _find_header(lines: list[str], header: Header) -> tuple[int, str, list[str]]
         if known > best:
             best, found = known, (index + length - 1, delimiter, names)
     if not best:
+        for number, line in enumerate(lines[:MAX_LINES_ABOVE_HEADER], 1):
+            if number > 1 and line.startswith("{") and not lines[0].lstrip().startswith(("{", "[")):
+                raise CasesError(f"JSON begins on line {number}, and can have no text above it; remove that")
         raise CasesError(
             f"no header in the first {MAX_LINES_ABOVE_HEADER} lines; one line must name the columns, "
             f"such as {header.example}"

@@ -19,6 +19,7 @@ from tensor_cast.serving import Request
 
 # A deployment whose sketch misses the limits by less than this may still meet them when it is simulated.
 SKETCH_ERROR = 1.3
+JOINT_RIVALS = 4
 LIKE_TTFT = 1.1  # a gain that is smaller does not earn a more intricate layout
 
 
@@ -91,10 +92,13 @@ def _plan_of(goal: Goal, options: list[Option], servers: list[Option], progress:
 def _settled_shortlist(goal: Goal, options: list[Option], progress: Progress) -> list[Option]:
     """Simulates whatever leads, until all that lead have been. The rest are corrected like those of their kind."""
     for done in itertools.count():
-        chosen = _shortlist(_without_tied_prefill_pools(_ranked(goal, options)), goal.top)
-        near = (
-            [] if chosen else sorted((o for o in options if o.least_strain() < SKETCH_ERROR), key=Option.least_strain)
-        )
+        ranked = _ranked(goal, options)
+        if chosen := _shortlist(_without_tied_prefill_pools(ranked), goal.top):
+            # The list shows the best joint deployment, and sketches cannot tell it from its close rivals.
+            joint = [each for each in ranked if not each.request.pools][:JOINT_RIVALS]
+            near = [each for each in joint if _throughput(each) * SKETCH_ERROR > _throughput(joint[0])]
+        else:
+            near = sorted((o for o in options if o.least_strain() < SKETCH_ERROR), key=Option.least_strain)
         if (option := next((each for each in chosen + near if not each.is_settled), None)) is None:
             break
         progress("simulating the best", done, max(done + 1, goal.top))

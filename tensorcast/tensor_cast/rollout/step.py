@@ -110,7 +110,7 @@ class Rollout:
     def _made_up(self, most: int) -> tuple[np.ndarray, np.ndarray]:
         rng = np.random.default_rng(self.seed)
         for_prompts, for_outputs = parse_lengths(self.lengths or USUAL_LENGTHS)
-        prompts = for_prompts.draw(self.isl or Workload.isl, self.prompts, rng, MAX_TOKENS).repeat(self.samples)
+        prompts = for_prompts.draw(self.isl or Workload.isl, self.prompts, lambda: rng, MAX_TOKENS).repeat(self.samples)
         # A hard prompt makes all its samples long. A score that is partly the group's gives each sample its rank.
         shared = USUAL_CORRELATION if self.group_correlation is None else self.group_correlation
         scores = math.sqrt(shared) * rng.standard_normal(self.prompts).repeat(self.samples)

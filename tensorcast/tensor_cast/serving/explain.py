@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from tensor_cast.calibration import Calibration
 from tensor_cast.serving.engines.base import GIB
-from tensor_cast.serving.loads import request_count, with_drift
+from tensor_cast.serving.loads import is_staggered, request_count
 from tensor_cast.serving.request import Request, Workload
 from tensor_cast.serving.result import Memory
 from tensor_cast.serving.worker import Worker
@@ -92,6 +92,13 @@ def _setting_notes(request: Request, workers: Sequence[Worker]) -> Iterator[str]
             f"{request.engine_version[:40]!r} is no release of {engine.display_name} that is known here: the defaults "
             "are the newest one's, and the speed is that of a typical measured one."
         )
+    if any(each.moe_flag_matters for each in workers):
+        if options.moe_kernels == "default":
+            yield "The experts run on Triton's kernels. --moe-runner-backend flashinfer_trtllm would be faster."
+        else:
+            yield "The experts' kernels are tuned ones, for which this release needs --moe-runner-backend."
+    elif options.moe_kernels == "default" and worker.model.facts.experts:
+        yield "The MoE kernels that the engine picks here are taken to be as fast as tuned ones."
     idle = [name for name in ("two_batch_overlap", "deepep_mode") if getattr(options, name) not in (None, False, "off")]
     idle = [] if any(each.dispatches for each in workers) else idle
     if options.expert_load_balancing and all(each.layout.ep == 1 for each in workers):
@@ -146,8 +153,8 @@ def workload_assumptions(worker: Worker, workload: Workload) -> tuple[str, ...]:
     if workload.lengths is None and workload.equal_lengths is None and not workload.traffic:
         if workload.spread != "equal":
             usual = "vary over 0.8 to 1.0 of those given, as in most long-output benchmarks"
-        elif with_drift(workload, worker.settings.mixed_batches and worker.role == "both").lengths:
-            usual = "are equal for prompts, and vary by a few tokens for outputs so that the clients drift apart"
+        elif is_staggered(workload, worker.settings.mixed_batches and worker.role == "both"):
+            usual = "are equal, but for each client's first output, which sets the clients apart"
         else:
             usual = "are equal, as in most short-output benchmarks" if workload.is_closed else "are equal"
         notes.append(f"Request lengths {usual}; `lengths` says otherwise.")

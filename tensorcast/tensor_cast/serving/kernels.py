@@ -95,10 +95,20 @@ class KernelModel:
     """The curves of a fixed list of ops on one device, laid out so that many steps cost a few array operations."""
 
     def __init__(
-        self, ops: Sequence[Op], device: DeviceProfile, curves: Mapping[str, Curve], *, gathers: bool = False
+        self,
+        ops: Sequence[Op],
+        device: DeviceProfile,
+        curves: Mapping[str, Curve],
+        *,
+        gathers: bool = False,
+        triton: bool = False,
     ) -> None:
-        """`gathers`: tokens reach other ranks' experts by an all-gather of them all, and not by an all-to-all."""
+        """`gathers`: tokens reach other ranks' experts by an all-gather of them all, and not by an all-to-all.
+
+        `triton`: the experts run on Triton's kernels even where there are better ones.
+        """
         self.ops, self._gathers = tuple(ops), gathers
+        self._experts = "triton_experts" if triton else "experts"
         self._top_k = max((op.top_k for op in ops if op.kind is OpKind.GROUPED_GEMM), default=1)
         self._is_dispatch = np.array([is_dispatch(op) for op in ops], dtype=float)
         self._device, self._curves = device, curves
@@ -167,7 +177,7 @@ class KernelModel:
             extra = max(0.0, curve.floor_us - plain.floor_us)
             floors = {"kernel_floor": curve.floor_us - extra, "quantised_floor": extra}
         elif op.kind is OpKind.GROUPED_GEMM:
-            curve = find_curve(self._curves, f"experts/{weight_family(op, device)}")
+            curve = find_curve(self._curves, f"{self._experts}/{weight_family(op, device)}")
             causes, floors = ("expert_read", "expert_math"), {"expert_floor": curve.floor_us}
             self._expert_bytes[index] = op.weight_bytes
             if self._is_dispatch.any() and not self._gathers:
@@ -241,7 +251,8 @@ def _attention_family(op: Op) -> tuple[str, str] | None:
             family = "mla_decode" if sparse or op.variant == "mla" else f"attention_decode/{cache}"
             return family, "sparse_attention" if sparse else "attention_decode"
         case OpKind.ATTENTION_PREFILL:
-            return f"attention_prefill/{cache}", "sparse_attention" if sparse else "attention_prefill"
+            family = "mla_prefill" if op.variant == "mla" else "attention_prefill"
+            return f"{family}/{cache}", "sparse_attention" if sparse else "attention_prefill"
         case OpKind.INDEXER:
             return "attention_prefill/fp8", "sparse_attention"
         case OpKind.SCAN_DECODE:

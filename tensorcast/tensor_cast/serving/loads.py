@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -18,7 +20,8 @@ FEWEST_REQUESTS_AT_A_RATE = 2000
 MOST_REQUESTS_AT_A_RATE = 200_000
 SECONDS_PER_OUTPUT_TOKEN = 0.15
 BURSTY = 0.25
-DRIFT_TOKENS, MOST_DRIFT = 14, 0.1  # either way, and as a share of the output
+STAGGER_STEPS = 1.75  # between two clients of one rank
+MOST_STAGGER = 0.9  # between the first client and the last, as a share of the output
 
 
 def request_count(workload: Workload) -> int:
@@ -35,20 +38,31 @@ def requests_for(rate: float, seconds: float) -> int:
     return min(max(math.ceil(rate * seconds), FEWEST_REQUESTS_AT_A_RATE), MOST_REQUESTS_AT_A_RATE)
 
 
-def with_drift(workload: Workload, mixed_batches: bool) -> Workload:
+def is_staggered(workload: Workload, mixed_batches: bool) -> bool:
     """Equal requests stay in groups that fill whole steps. Where steps mix prefill and decode, measured benchmarks of
-    unstated lengths do not show that, so their outputs vary enough for the clients to drift apart.
+    unstated lengths do not show that: their clients follow one another.
     """
     unstated = workload.lengths is None and workload.equal_lengths is None and not workload.traffic
-    drifts = unstated and mixed_batches and workload.concurrency > 1 and workload.spread == "equal"
-    share = min(DRIFT_TOKENS / workload.osl, MOST_DRIFT)
-    return replace(workload, lengths=f"equal/uniform {1 - share:.4f}-{1 + share:.4f}") if drifts else workload
+    return unstated and mixed_batches and workload.concurrency > 1 and workload.spread == "equal"
+
+
+def staggered(load: Load, lanes: int, chunk_tokens: int, tokens_per_step: float) -> Load:
+    """Spreads the outputs of the clients' first requests around their mean, so that those end one after another."""
+    count = int(min(load.clients, len(load.outputs)))
+    clients, output = count / lanes, int(load.outputs[0])
+    # Their prefills have spread them this far already.
+    apart = (clients - 1) * min((load.prompts[0] - np.max(load.cached)) / chunk_tokens, 1)
+    span = min((clients - 1) * STAGGER_STEPS * tokens_per_step, MOST_STAGGER * output) - apart * tokens_per_step
+    if load.max_output:
+        span = min(span, 2 * (load.max_output - output))
+    outputs = load.outputs.copy()
+    outputs[:count] += np.rint(np.linspace(-0.5, 0.5, count) * max(span, 0)).astype(np.int64)
+    return replace(load, outputs=outputs)
 
 
 def load_of(workload: Workload, speculation: Speculation | None) -> Load:
     count, traffic = request_count(workload), workload.traffic
-    # Each quantity has a stream of its own, so that changing one leaves the others' draws alone.
-    for_prompts, for_outputs, for_gaps, for_drafts = np.random.default_rng(workload.seed).spawn(4)
+    for_prompts, for_outputs, for_gaps, for_drafts = (partial(_stream, workload.seed, each) for each in range(4))
     if traffic:
         text, outputs = traffic.prompts[:count], np.minimum(traffic.outputs[:count], workload.max_osl or MAX_TOKENS)
     else:
@@ -62,7 +76,7 @@ def load_of(workload: Workload, speculation: Speculation | None) -> Load:
         outputs=outputs,
         clients=workload.concurrency if workload.is_closed else workload.max_concurrency or math.inf,
         cached=np.minimum(np.rint(text * workload.prefix_hit_rate).astype(np.int64), prompts - 1),
-        pace=_pace(speculation, outputs, for_drafts) if speculation else 1,
+        pace=_pace(speculation, outputs, for_drafts()) if speculation else 1,
         blocks=traffic.blocks[:count] if traffic else (),
         block_tokens=traffic.block_tokens if traffic else 1,
         exact_lengths=not (traffic or workload.max_osl),
@@ -70,7 +84,12 @@ def load_of(workload: Workload, speculation: Speculation | None) -> Load:
     )
 
 
-def _arrivals(workload: Workload, count: int, rng: np.random.Generator) -> np.ndarray:
+def _stream(seed: int, number: int) -> np.random.Generator:
+    """Each quantity has a stream of its own, so that changing one leaves the others' draws alone."""
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(number,)))
+
+
+def _arrivals(workload: Workload, count: int, rng: Callable[[], np.random.Generator]) -> np.ndarray:
     rate = workload.request_rate
     if workload.traffic and (recorded := workload.traffic.arrivals) is not None:
         times = recorded[:count]
@@ -79,7 +98,7 @@ def _arrivals(workload: Workload, count: int, rng: np.random.Generator) -> np.nd
     elif workload.arrivals == "constant":
         times = np.arange(count, dtype=float)
     else:
-        gaps = rng.gamma(workload.burstiness or (BURSTY if workload.arrivals == "bursty" else 1.0), size=count)
+        gaps = rng().gamma(workload.burstiness or (BURSTY if workload.arrivals == "bursty" else 1.0), size=count)
         times = gaps.cumsum() - gaps[0]
     return times * ((count - 1) / rate / times[-1]) if rate and times[-1] else times
 

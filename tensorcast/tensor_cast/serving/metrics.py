@@ -20,11 +20,18 @@ FULL_CACHE = 0.8  # schedulers keep room for the output of what they admit
 
 
 def percentiles(seconds: np.ndarray) -> Percentiles:
-    # As numpy's percentile does it, which takes longer than a short simulation.
-    ordered = np.sort(seconds)
-    return Percentiles(
-        *(np.interp(np.array([0.5, 0.9, 0.99]) * (len(ordered) - 1), range(len(ordered)), ordered) * 1e3).tolist()
-    )
+    return Percentiles(*(value * 1e3 for value in _quantiles(seconds, 0.5, 0.9, 0.99)))
+
+
+def _quantiles(values: np.ndarray, *levels: float) -> list[float]:
+    """As numpy's `quantile` gives them, which takes longer than a short simulation."""
+    ordered, last = np.sort(values), len(values) - 1
+    places = [divmod(level * last, 1) for level in levels]
+    return [(1 - part) * ordered.item(int(low)) + part * ordered.item(min(int(low) + 1, last)) for low, part in places]
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(np.add.reduce(values)) / len(values)  # a third of the time of `mean`, on a short run
 
 
 def tpot_seconds(run: Run) -> np.ndarray:
@@ -37,25 +44,24 @@ def figures(run: Run, workload: Workload, step_seconds: float) -> dict[str, Any]
     """Fields of an Estimate. Where no request has a second token, TPOT is `step_seconds`."""
     done, sent = run.requests, len(run.arrivals)
     ttft, tpot, decodes = done.first_token - done.sent, tpot_seconds(run), done.output > 1
-    gaps = tpot[decodes] if decodes.any() else np.array([step_seconds])
-    stall = np.clip(done.stall[decodes] / (done.output[decodes] - 1), 0, gaps).mean() if decodes.any() else 0.0
-    frontend, prefill, transfer = done.ready - done.sent, done.prefilled - done.started, done.transfer
-    ttft_parts = {
-        "frontend": frontend.mean(),
-        "queue": max((ttft - frontend - prefill - transfer).mean(), 0.0),
-        "prefill": prefill.mean(),
-        "kv_transfer": transfer.mean(),
-    }
+    gaps, stall, latency = np.array([step_seconds]), 0.0, done.finished - done.sent
+    if decodes.any():
+        gaps = tpot[decodes]
+        stall = _mean(np.minimum(np.maximum(done.stall[decodes] / (done.output[decodes] - 1), 0), gaps))
+    mean_ttft, mean_tpot, transfer = _mean(ttft), _mean(gaps), _mean(done.transfer)
+    frontend, prefill = _mean(done.ready - done.sent), _mean(done.prefilled - done.started)
+    queue = max(mean_ttft - frontend - prefill - transfer, 0.0)
+    ttft_parts = {"frontend": frontend, "queue": queue, "prefill": prefill, "kv_transfer": transfer}
     duration = float(done.finished.max())
     found: dict[str, Any] = {
-        "ttft_ms": float(ttft.mean()) * 1e3,
-        "tpot_ms": float(gaps.mean()) * 1e3,
-        "request_latency_ms": float((done.finished - done.sent).mean()) * 1e3,
+        "ttft_ms": mean_ttft * 1e3,
+        "tpot_ms": mean_tpot * 1e3,
+        "request_latency_ms": _mean(latency) * 1e3,
         "ttft_percentiles_ms": percentiles(ttft),
         "tpot_percentiles_ms": percentiles(gaps),
-        "latency_percentiles_ms": percentiles(done.finished - done.sent),
-        "ttft_parts_ms": {name: float(seconds) * 1e3 for name, seconds in ttft_parts.items()},
-        "tpot_parts_ms": {"decode": float(gaps.mean() - stall) * 1e3, "prefill_stall": float(stall) * 1e3},
+        "latency_percentiles_ms": percentiles(latency),
+        "ttft_parts_ms": {name: seconds * 1e3 for name, seconds in ttft_parts.items()},
+        "tpot_parts_ms": {"decode": (mean_tpot - stall) * 1e3, "prefill_stall": stall * 1e3},
         "requests_per_s": len(ttft) / duration,
         "output_tokens_per_s": float(done.output.sum()) / duration,
         "duration_s": duration,
@@ -63,8 +69,8 @@ def figures(run: Run, workload: Workload, step_seconds: float) -> dict[str, Any]
         "rejected_requests": len(run.rejected),
         "preemptions": int(done.preemptions.sum()),
         "cached_share": float(done.cached.sum() / done.prompt.sum()),
-        "mean_prompt_tokens": float(done.prompt.mean()),
-        "mean_output_tokens": float(done.output.mean()),
+        "mean_prompt_tokens": _mean(done.prompt),
+        "mean_output_tokens": _mean(done.output),
         "peak_kv_use": float(_kv_use(run).max()),
     }
     if span := float(run.arrivals[-1]):
@@ -85,8 +91,8 @@ def rate_if_behind(run: Run) -> float | None:
     if count < FEWEST_REQUESTS_FOR_A_TREND or not due[-1]:
         return None
     middle, end = slice(count * 4 // 10, count * 5 // 10), slice(count * 9 // 10, count)
-    before, after = float(np.median(wait[middle])), float(np.median(wait[end]))
-    elapsed = float(np.median(due[end]) - np.median(due[middle]))
+    before, after = _quantiles(wait[middle], 0.5)[0], _quantiles(wait[end], 0.5)[0]
+    elapsed = _quantiles(due[end], 0.5)[0] - _quantiles(due[middle], 0.5)[0]
     if after - before <= LEAST_SHORTFALL * elapsed or after < LEAST_GROWTH * before:
         return None
     return count / 2 / (elapsed + after - before)
@@ -103,7 +109,9 @@ def limit_reached(run: Run, max_running: int, microbatches: int) -> str | None:
 def peak_running(run: Run) -> int:
     """In one microbatch of one rank: its largest batch, and the most prompts that one step started beside it."""
     steps = run.steps
-    decodes = np.isin(steps.server, run.requests.decode_server)
+    servers = np.zeros(len(run.kv_capacity), dtype=bool)
+    servers[run.requests.decode_server.astype(int)] = True
+    decodes = servers[steps.server.astype(int)]
     return int(steps.decoding[decodes].max(initial=0) + steps.prompts[decodes].max(initial=0))
 
 

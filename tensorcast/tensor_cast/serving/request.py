@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import numbers
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from tensor_cast import Layout, ModelSource
@@ -21,6 +22,7 @@ MAX_DRAFT_TOKENS = 32
 MAX_WORKERS = 4096
 MAX_KV_TOKENS = 2**40
 DEEPEP_MODES = ("auto", "normal", "low_latency", "off")
+MOE_KERNELS = ("tuned", "default")
 ARRIVALS = ("poisson", "bursty", "constant", "burst")
 ROUTERS = ("least_loaded", "round_robin", "cache_aware")
 MAX_RATE = 1_000_000
@@ -32,9 +34,10 @@ def check_number(owner: Any, name: str, low: float, high: float, *, whole: bool 
     value = getattr(owner, name)
     if value is None and optional:
         return
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral if whole else numbers.Real):
+    is_plain = type(value) is int or (type(value) is float and not whole)  # the abstract classes are slow to ask
+    if not is_plain and (isinstance(value, bool) or not isinstance(value, numbers.Integral if whole else numbers.Real)):
         raise BadInput(f"{name} must be a {'whole ' * whole}number, not {value!r}.", field=name)
-    if not low <= value <= high:  # type: ignore[operator]
+    if not low <= value <= high:
         raise BadInput(f"{name} must be from {low:,} to {high:,}, not {value}.", field=name)
 
 
@@ -143,6 +146,10 @@ class Workload:
 
     def typical(self) -> Workload:
         """A closed loop of requests that all have this workload's mean lengths."""
+        return self._typical
+
+    @cached_property
+    def _typical(self) -> Workload:
         if traffic := self.traffic:
             isl, osl = traffic.prompts[: self.requests].mean(), traffic.outputs[: self.requests].mean()
             equal = False
@@ -182,6 +189,7 @@ class EngineOptions:
     expert_load_balancing: bool | None = None  # experts are placed on ranks by their measured load
     two_batch_overlap: bool | None = None  # one half of a batch computes while the other's tokens travel to experts
     deepep_mode: str | None = None  # the all-to-all kernels; "auto" is normal for prefill and low_latency for decode
+    moe_kernels: str | None = None  # "tuned", as None: the best that the engine has. "default": no flag chose them
 
     def __post_init__(self) -> None:
         check_number(self, "memory_fraction", 0.01, 1, whole=False, optional=True)
@@ -196,6 +204,8 @@ class EngineOptions:
         _check_flags(self, "overlap_scheduling", "expert_load_balancing", "two_batch_overlap")
         if self.deepep_mode is not None:
             check_choice("deepep_mode", self.deepep_mode, DEEPEP_MODES)
+        if self.moe_kernels is not None:
+            check_choice("moe_kernels", self.moe_kernels, MOE_KERNELS)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from tensor_cast import Batch, Requests
 from tensor_cast.errors import BadInput
 from tensor_cast.serving import pools
-from tensor_cast.serving.loads import load_of, with_drift
+from tensor_cast.serving.loads import is_staggered, load_of, staggered
 from tensor_cast.serving.request import Request, Workload
 from tensor_cast.serving.step import StepModel
 from tensor_cast.serving.worker import Worker
@@ -25,7 +25,10 @@ TABLES_KEPT = 64
 
 def run(request: Request, workload: Workload, first: Worker, decode: Worker | None) -> Run:
     """`first` takes the requests; with separate pools it only prefills."""
-    load = load_of(with_drift(workload, first.settings.mixed_batches and not decode), request.speculation)
+    load = load_of(workload, request.speculation)
+    if is_staggered(workload, first.settings.mixed_batches and not decode):
+        pace = request.speculation.tokens_per_step if request.speculation else 1
+        load = staggered(load, request.replicas * first.layout.dp, first.settings.chunked_prefill_tokens, pace)
     model = StepModel(first)
     if (chunks := int((load.prompts - load.cached).sum()) // first.settings.chunked_prefill_tokens) > MAX_CHUNKS:
         raise BadInput(

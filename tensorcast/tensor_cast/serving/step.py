@@ -60,7 +60,8 @@ class StepTimes:
 
 def overlap(one: Any, other: Any) -> Any:
     """The longer of two overlapping times, and a little more where they are close, since each is uneven."""
-    return (one**4 + other**4) ** 0.25
+    one, other = one * one, other * other  # several times as fast as a fourth power
+    return np.sqrt(np.sqrt(one * one + other * other))
 
 
 def step_times(load: StepLoad, c: Constants) -> StepTimes:

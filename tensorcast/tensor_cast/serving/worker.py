@@ -101,6 +101,14 @@ class Worker:
         self._curves = calibration.curves_for(device)
         self._kernels: dict[str, KernelModel] = {}
         self._moe = _largest(model.ops, OpKind.GROUPED_GEMM)
+        # Whether a flag decides between kernels that were both timed. Sent tokens are multiplied by DeepGEMM.
+        self.moe_flag_matters = bool(
+            self._moe
+            and f"triton_experts/{weight_family(self._moe, device)}" in self._curves
+            and engine.picks_triton_experts(mla=model.facts.is_mla)
+            and not self.dispatches
+        )
+        self._triton = self.moe_flag_matters and options.moe_kernels == "default"
         gemm = _largest(model.ops, OpKind.GEMM)
         self.context = {
             "engine": engine.name,
@@ -256,7 +264,9 @@ class Worker:
         part = self.model if name == "model" else getattr(self.model, name)
         if (kernels := self._kernels.get(name)) is None:
             gathers = self._dispatch_mode == "off"
-            kernels = self._kernels[name] = KernelModel(part.ops, self.device, self._curves, gathers=gathers)
+            kernels = self._kernels[name] = KernelModel(
+                part.ops, self.device, self._curves, gathers=gathers, triton=self._triton
+            )
         costs = part.evaluate(batch, experts_touched=_every_expert)
         return Part(name, kernels, costs, kernels.seconds(costs, relayed), repeats)
 

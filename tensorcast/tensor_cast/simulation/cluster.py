@@ -5,26 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from heapq import heappop, heappush
 
 import numpy as np
 
+from tensor_cast.simulation.events import Event, Events
 from tensor_cast.simulation.req import Req
-from tensor_cast.simulation.router import ROUTERS
+from tensor_cast.simulation.router import ROUTERS, Router
 from tensor_cast.simulation.run import RequestRecords, Run, StepRecords, pack_request
 from tensor_cast.simulation.schedulers import Scheduler, SchedulerConfig
 from tensor_cast.simulation.server import Server
 from tensor_cast.simulation.timing import Timing
-
-# Of events at one moment, arrivals come first, so that the step which starts then can take them all.
-_ARRIVAL, _STEP = range(2)
 
 
 @dataclass(frozen=True)
 class Pool:
     """Servers that are alike."""
 
-    scheduler: type[Scheduler]
+    scheduler: Callable[[SchedulerConfig], Scheduler]
     config: SchedulerConfig
     timing: Timing
     servers: int = 1
@@ -71,45 +68,36 @@ class _Cluster:
         self._servers: list[Server] = []
         self._add_servers(pool)
         self._router = ROUTERS[router](pool.servers, load.block_tokens)
-        self._decode_router = None
+        self._decode_router: Router | None = None
         if decode_pool:
             self._add_servers(decode_pool)
             # A decode server keeps no prefixes to be aware of.
             self._decode_router = ROUTERS[router.replace("cache_aware", "least_loaded")](decode_pool.servers, 1)
         self._first_decode_server = pool.servers if decode_pool else 0
-        self._events: list[tuple[float, int, int, int, int, Req | None]] = []
+        self._events = Events()
         self._in_flight = 0
+        # Of the requests that fit.
+        self._prompts: list[int] = []
+        self._outputs: list[int] = []
+        self._cached: list[int] = []
+        self._paces: list[float] = []
+        self._intakes: list[float] = []
+        self._frontends: list[float] = []
 
     def run(self) -> Run:
-        load, events, servers = self._load, self._events, self._servers
+        load, servers = self._load, self._servers
         first, last = servers[0].ranks[0].cache, servers[-1].ranks[0].cache
         fits = (load.prompts + first.per_request <= first.capacity) & (
             load.prompts + load.outputs - 1 + last.per_request <= last.capacity
         )
-        columns = (load.prompts, load.outputs, load.cached, load.pace, load.intake_seconds, load.frontend_seconds)
-        rows = zip(*(np.broadcast_to(column, fits.shape)[fits].tolist() for column in columns), strict=True)
-        places, due = np.flatnonzero(fits).tolist(), [*load.arrivals[fits].tolist(), math.inf]
-        sent, count, clients, now, never = 0, len(places), load.clients, 0.0, math.inf
-        while events or sent < count:
-            if (not events or due[sent] <= events[0][0]) and self._in_flight < clients:
-                self._send(places[sent], due[sent] if due[sent] > now else now, *next(rows))
-                sent += 1
-                continue
-            now, _, _, number, rank, req = heappop(events)
-            server = servers[number]
-            if req is not None:
-                if not server.arrive(req, rank, now):
-                    continue
-            elif now != server.end:  # an arrival cut that stretch short
-                continue
-            else:
-                for req, end in server.finish():
-                    self._leave(req, server, end)
-                    if end > now and clients < never:  # a pipeline's microbatches end a little apart
-                        now = end
-                server.start(server.end)
-            if server.end < never:
-                heappush(events, (server.end, _STEP, number, number, 0, None))
+
+        def column(values: np.ndarray | float, kind: type) -> list:
+            return np.broadcast_to(values, fits.shape)[fits].astype(kind).tolist()
+
+        self._prompts, self._outputs = column(load.prompts, int), column(load.outputs, int)
+        self._cached, self._paces = column(load.cached, int), column(load.pace, float)
+        self._intakes, self._frontends = column(load.intake_seconds, float), column(load.frontend_seconds, float)
+        self._loop(np.flatnonzero(fits).tolist(), column(load.arrivals, float))
         records = np.frombuffer(self._records).reshape(-1, len(RequestRecords._fields))
         return Run(
             RequestRecords(*records[records[:, 0].argsort()].T),
@@ -118,6 +106,31 @@ class _Cluster:
             np.flatnonzero(~fits),
             np.array([server.ranks[0].cache.capacity * len(server.ranks) for server in servers]),
         )
+
+    def _loop(self, places: list[int], due: list[float]) -> None:
+        events, clients = self._events.heap, self._load.clients
+        sent, count, now = 0, len(places), 0.0
+        while events or sent < count:
+            if sent < count and self._in_flight < clients and (not events or due[sent] <= events[0].time):
+                self._send(places[sent], sent, max(due[sent], now))
+                sent += 1
+                continue
+            event = self._events.pop()
+            now, req = event.time, event.req
+            server = self._servers[event.number if req is None else req.decode_server]
+            if req is not None:
+                if not server.arrive(req, now):
+                    continue
+            elif now != server.end:  # an arrival cut that stretch short
+                continue
+            else:
+                for done in server.finish():
+                    self._leave(done, server, done.left)
+                    if clients < math.inf:  # a pipeline's microbatches end a little apart
+                        now = max(now, done.left)
+                server.start(server.end)
+            if server.end < math.inf:
+                self._events.push(Event(server.end, server.number, None))
 
     def _add_servers(self, pool: Pool) -> None:
         load = self._load
@@ -128,19 +141,17 @@ class _Cluster:
             ranks = [pool.scheduler(config) for _ in range(pool.ranks)]
             self._servers.append(Server(len(self._servers), ranks, pool.timing, self._steps, pool.overlaps))
 
-    def _send(
-        self, place: int, now: float, prompt: int, output: int, cached: int, pace: float, intake: float, frontend: float
-    ) -> None:
-        blocks = self._load.blocks
-        req = Req(place, prompt, output, cached, blocks[place] if blocks else (), pace, now)
+    def _send(self, place: int, row: int, now: float) -> None:
+        blocks = self._load.blocks[place] if self._load.blocks else ()
+        req = Req(place, self._prompts[row], self._outputs[row], self._cached[row], blocks, self._paces[row], now)
         req.prefill_server = req.decode_server = number = self._router.pick(req)
         self._router.loads[number] += 1
         self._in_flight += 1
         server = self._servers[number]
-        server.frontend_free = (now if now > server.frontend_free else server.frontend_free) + intake
-        req.ready = server.frontend_free + frontend
-        req.rank = server.assign()
-        heappush(self._events, (req.ready, _ARRIVAL, place, number, req.rank, req))
+        server.frontend_free = max(now, server.frontend_free) + self._intakes[row]
+        req.ready = req.arrives = server.frontend_free + self._frontends[row]
+        req.rank = req.bound_for = server.assign()
+        self._events.push(Event(req.ready, place, req))
 
     def _leave(self, req: Req, server: Server, now: float) -> None:
         router = self._decode_router
@@ -167,4 +178,5 @@ class _Cluster:
         req.blocks, req.stall, req.transfer = (), 0.0, self._transfer_seconds(req.prompt)
         end = max(now, sender.links_free[req.rank], receiver.links_free[rank]) + req.transfer
         sender.links_free[req.rank] = receiver.links_free[rank] = end
-        heappush(self._events, (end, _ARRIVAL, req.index, req.decode_server, rank, req))
+        req.arrives, req.bound_for = end, rank
+        self._events.push(Event(end, req.index, req))

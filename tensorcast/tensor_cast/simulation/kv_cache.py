@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from tensor_cast.simulation.req import Req
@@ -14,8 +15,6 @@ if TYPE_CHECKING:
 
 class Node:
     """A block of a prompt that requests may share, or the tokens that one request left behind."""
-
-    __slots__ = ("is_end", "key", "parent", "tokens", "users")
 
     def __init__(self, key: Hashable, parent: Node | None, tokens: int = 0) -> None:
         self.key, self.parent, self.tokens, self.users = key, parent, tokens, 0
@@ -33,7 +32,7 @@ class KvCache:
         self, capacity: float, page: int, per_request: float, block_tokens: int, *, is_radix_tree: bool
     ) -> None:
         self.capacity, self.page, self.per_request = capacity, page, per_request
-        self.used: float = 0
+        self.used = 0.0
         self.batches: list[RunningBatch] = []
         self.decoding = 0  # requests in those batches
         self._block_tokens, self._is_radix_tree = block_tokens, is_radix_tree
@@ -42,14 +41,24 @@ class KvCache:
         self._idle_tokens = 0
 
     def paged(self, tokens: float) -> float:
-        return -(-tokens // self.page) * self.page
+        return float(math.ceil(tokens / self.page) * self.page)
+
+    def slack(self) -> int:
+        total = 0
+        if self.page > 1:
+            for batch in self.batches:
+                total += batch.slack()
+        return total
 
     def free(self) -> float:
-        slack = sum([batch.slack() for batch in self.batches]) if self.page > 1 else 0
-        return self.capacity - self.used - slack
+        return self.capacity - self.used - self.slack()
+
+    def surely_free(self) -> float:
+        """However the last pages are filled."""
+        return self.capacity - self.used - self.decoding * (self.page - 1)
 
     def fits(self, tokens: float) -> bool:
-        return self.capacity - self.used - self.decoding * (self.page - 1) >= tokens or self.free() >= tokens
+        return self.surely_free() >= tokens or self.free() >= tokens
 
     def match(self, req: Req) -> tuple[int, int]:
         """The tokens of `req` that are cached, and how many free tokens it would take to hold on to them."""
@@ -60,7 +69,8 @@ class KvCache:
         most = (req.prompt + req.generated - 1) // self.page * self.page
         hit = claimed = 0
         path: list[Node] = []
-        for key, start, end in self._blocks(req, 0):
+        for place, key in enumerate(req.blocks):
+            start, end = self._span(req, place)
             if start >= most or (node := self._nodes.get(key)) is None:
                 break
             path.append(node)
@@ -83,7 +93,7 @@ class KvCache:
     def admit(self, req: Req, hit: int) -> None:
         """`hit` comes from `match`."""
         self.used += self.per_request + hit
-        req.held = req.computed = hit
+        req.held, req.computed = float(hit), hit
         if req.preemptions and (own := self._nodes.pop(req, None)):
             del self._idle[own]
             self._idle_tokens -= own.tokens
@@ -99,7 +109,8 @@ class KvCache:
         computed, nodes = req.computed // self.page * self.page, req.nodes
         first = max(len(nodes) - 1, 0)
         keeps_copies = not (found or self._is_radix_tree)
-        for place, (key, start, end) in enumerate(self._blocks(req, first), first):
+        for place in range(first, len(req.blocks)):
+            key, (start, end) = req.blocks[place], self._span(req, place)
             if start >= computed:
                 break
             known = self._nodes.get(key)
@@ -117,13 +128,13 @@ class KvCache:
         if nodes and req.shared == computed:
             nodes[-1].is_end = True
 
-    def release(self, req: Req, kept: float, *, preempted: bool = False) -> None:
+    def release(self, req: Req, kept: int, *, preempted: bool = False) -> None:
         """Its first `kept` tokens stay in the prefix cache until their room is needed."""
         if self._idle:
             self._evict()
         self.used -= req.held - req.shared + self.per_request
         # Tokens that nobody will ask for again matter only in that they push others out.
-        if (preempted or self._nodes) and (own := int(kept) // self.page * self.page - req.shared) > 0:
+        if (preempted or self._nodes) and (own := kept // self.page * self.page - req.shared) > 0:
             if self._is_radix_tree and not preempted and (output := min(own + req.shared - req.prompt, own)) > 0:
                 self._rest(self._nodes.setdefault((req, "output"), Node((req, "output"), None, output)))
                 own -= output
@@ -134,17 +145,13 @@ class KvCache:
             if not node.users:
                 self.used -= node.tokens
                 self._rest(node)
-        req.held = req.shared = req.computed = 0
-        req.nodes = []
+        req.held, req.shared, req.computed = 0.0, 0, 0
+        req.nodes.clear()
 
-    def _blocks(self, req: Req, first: int) -> Iterator[tuple[int, int, int]]:
-        """Each block's id, start and end. Only whole pages are shared."""
+    def _span(self, req: Req, place: int) -> tuple[int, int]:
+        """Where one of its blocks starts and ends. Only whole pages are shared."""
         size, page = self._block_tokens, self.page
-        start = first * size // page * page
-        for place in range(first, len(req.blocks)):
-            end = min((place + 1) * size, req.prompt) // page * page
-            yield req.blocks[place], start, end
-            start = end
+        return min(place * size, req.prompt) // page * page, min((place + 1) * size, req.prompt) // page * page
 
     def _use(self, key: int, parent: Node | None) -> Node:
         if (node := self._nodes.get(key)) is None:

@@ -10,12 +10,6 @@ if TYPE_CHECKING:
 
 
 class Req:
-    __slots__ = (
-        "blocks", "cached", "computed", "decode_server", "first_token", "generated", "held", "hit", "index", "joined",
-        "nodes", "output", "pace", "preemptions", "prefill_server", "prefilled", "prompt", "rank", "ready", "sent",
-        "shared", "stall", "started", "transfer",
-    )  # fmt: skip
-
     def __init__(
         self, index: int, prompt: int, output: int, cached: int, blocks: tuple[int, ...], pace: float, sent: float
     ) -> None:
@@ -26,10 +20,14 @@ class Req:
 
         self.generated = 0  # output tokens when it last joined a batch
         self.computed = 0  # tokens that have been prefilled
-        self.joined = 0  # its batch's step at that time
-        self.held: float = 0  # tokens that it has in the KV cache; while it decodes, as of `joined`
+        self.microbatch = self.joined = 0  # its batch's number, and that batch's step at that time
+        self.last = self.ticket = 0  # the step in which it will end there, and its place in the order of joining
+        self.held = 0.0  # tokens that it has in the KV cache; while it decodes, as of `joined`
         self.shared = 0  # those of them that lie in `nodes`
         self.nodes: list[Node] = []
+
+        self.arrives, self.bound_for = sent, 0  # when it reaches its next server, and that server's rank for it
+        self.left = 0.0  # its last server
 
         self.sent = self.ready = sent
         self.started = self.prefilled = self.first_token = math.nan

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 from tensor_cast.simulation.req import Req
 
 # The cache-aware policy of SGLang's router, with its defaults.
-LEAST_MATCH = 0.3
-IMBALANCE_REQUESTS = 64
-IMBALANCE_RATIO = 1.5
+LEAST_MATCH: Final = 0.3
+IMBALANCE_REQUESTS: Final = 64
+IMBALANCE_RATIO: Final = 1.5
 
 
 class Router:
@@ -17,11 +19,15 @@ class Router:
         self.loads = [0] * servers
 
     def pick(self, req: Req) -> int:
-        return self.loads.index(min(self.loads))
+        loads, found = self.loads, 0
+        for server in range(1, len(loads)):
+            if loads[server] < loads[found]:
+                found = server
+        return found
 
 
 class RoundRobin(Router):
-    _turn = -1
+    _turn: int = -1
 
     def pick(self, req: Req) -> int:
         self._turn = (self._turn + 1) % len(self.loads)

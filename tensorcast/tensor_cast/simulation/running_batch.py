@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from heapq import heapify, heappop, heappush
+import math
 
 from tensor_cast.simulation.kv_cache import KvCache
 from tensor_cast.simulation.req import Req
@@ -11,32 +11,36 @@ from tensor_cast.simulation.req import Req
 class RunningBatch:
     """It keeps sums, so that any number of steps costs as little as one."""
 
-    __slots__ = ("_cache", "_last_steps", "_offsets", "_tickets", "context", "members", "rate", "size", "step")
-
     def __init__(self, cache: KvCache, rate: float) -> None:
-        self._cache = cache
+        self._cache, self.number = cache, len(cache.batches)
         self.rate = rate  # tokens that a request gains in a step, on average
         self.size = self.step = 0
-        self.context: float = 0  # tokens of all its requests
-        self.members: list[tuple[int, int, Req]] = []  # a heap of (its last step, its place in the order of joining)
+        self.context = 0.0  # tokens of all its requests
+        self.members: list[Req] = []  # the one that ends first is last; of equals, the one that joined first
         self._tickets = self._last_steps = 0
-        self._offsets: dict[int, int] = {}  # requests by where in a page they stood at step 0
+        self._offsets = [0] * cache.page  # requests by where in a page they stood at step 0
+        self._slack = self._slack_step = 0  # brought up to date only when somebody looks
         cache.batches.append(self)
 
     def join(self, req: Req) -> None:
-        cache = self._cache
+        cache, members = self._cache, self.members
         cache.resize(req, req.prompt + req.generated - 1)
-        req.joined = self.step
-        last = self.step - int((req.generated - req.output) * req.pace // 1)
+        req.microbatch, req.joined, req.ticket = self.number, self.step, self._tickets
+        req.last = last = self.step + math.ceil((req.output - req.generated) * req.pace)
+        low, high = 0, self.size
+        while low < high:  # `bisect` would call back into Python for each key
+            middle = (low + high) >> 1
+            if members[middle].last > last:
+                low = middle + 1
+            else:
+                high = middle
+        members.insert(low, req)
         self._tickets += 1
-        heappush(self.members, (last, self._tickets, req))
         self.size += 1
         cache.decoding += 1
         self.context += req.held
         self._last_steps += last
-        if cache.page > 1:
-            offset = int(req.held - self.step) % cache.page
-            self._offsets[offset] = self._offsets.get(offset, 0) + 1
+        self._count_offset(req, 1)
 
     def advance(self, steps: int) -> None:
         grown = self.size * self.rate * steps
@@ -45,17 +49,19 @@ class RunningBatch:
         self._cache.used += grown
 
     def pop_finished(self) -> Req:
-        last, _, req = heappop(self.members)
-        self._leave(req, last)
-        return req
+        return self._leave(self.members.pop())
 
-    def remove(self, member: tuple[int, int, Req]) -> Req:
-        last, _, req = member
-        self.members.remove(member)
-        heapify(self.members)
+    def remove(self, req: Req) -> Req:
+        self.members.remove(req)
         req.generated = self.generated(req)
-        self._leave(req, last)
-        return req
+        return self._leave(req)
+
+    def newest(self) -> Req:
+        found = self.members[0]
+        for req in self.members:
+            if req.ticket > found.ticket:
+                found = req
+        return found
 
     def generated(self, req: Req) -> int:
         return min(req.generated + int(self.rate * (self.step - req.joined)), req.output - 1)
@@ -63,29 +69,37 @@ class RunningBatch:
     def tokens_left(self) -> float:
         return (self._last_steps - self.size * self.step) * self.rate
 
-    def slack(self, steps: int = 0) -> int:
-        """The unfilled ends of the requests' last pages, after that many more steps."""
-        page, step = self._cache.page, self.step + steps
-        return sum([count * (-(offset + step) % page) for offset, count in self._offsets.items()])
+    def slack(self) -> int:
+        """The unfilled ends of the requests' last pages."""
+        while (self.step - self._slack_step) % self._cache.page:
+            self._slack += self._slack_gain(self._slack_step)
+            self._slack_step += 1
+        return self._slack
 
     def can_advance(self) -> bool:
         cache, growth = self._cache, self.size * self.rate
-        if cache.capacity - cache.used - cache.decoding * (cache.page - 1) >= growth:
-            return True
-        return cache.free() >= growth + self.slack(1) - self.slack()
+        return cache.surely_free() >= growth or cache.free() >= growth + self._slack_gain(self.step)
 
-    def _leave(self, req: Req, last: int) -> None:
+    def _slack_gain(self, step: int) -> int:
+        """A step fills one place of each last page, and those that are full take a new one."""
+        page = self._cache.page
+        return self._offsets[-step % page] * page - self.size if page > 1 else 0
+
+    def _count_offset(self, req: Req, change: int) -> None:
+        if (page := self._cache.page) > 1:
+            offset = int(req.held - req.joined) % page
+            self._slack += change * (-(offset + self._slack_step) % page)
+            self._offsets[offset] += change
+
+    def _leave(self, req: Req) -> Req:
         cache = self._cache
-        if cache.page > 1:
-            offset = int(req.held - req.joined) % cache.page
-            self._offsets[offset] -= 1
-            if not self._offsets[offset]:
-                del self._offsets[offset]
+        self._count_offset(req, -1)
         req.held += self.rate * (self.step - req.joined)
         self.size -= 1
         cache.decoding -= 1
         self.context -= req.held
-        self._last_steps -= last
+        self._last_steps -= req.last
         req.computed = int(req.held)
         # Its last page is whole until it is released.
         cache.resize(req, cache.paged(req.held))
+        return req

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_right
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Final, Protocol
 
 import numpy as np
 
@@ -16,11 +15,12 @@ if TYPE_CHECKING:
     from tensor_cast.serving.step import StepModel
 
 # Attention is linear in the context but for the ends of windows, which are powers of two.
-CONTEXTS = [0.0, *(2.0**power for power in (*range(7, 19), 21, 26))]
-_LAST_CONTEXT = len(CONTEXTS) - 1
-PROMPT_COUNTS = [1.0, 1.4, 2.0, 3.0, 6.0, 16.0, 128.0, 4096.0]
-SHARES = [0.0, 1 / 16, 1 / 4, 1 / 2, 1.0]
-MOST_TABULATED_REQUESTS = 2**16
+CONTEXTS: Final = [0.0, *(2.0**power for power in (*range(7, 19), 21, 26))]
+PROMPT_COUNTS: Final = [1.0, 1.4, 2.0, 3.0, 6.0, 16.0, 128.0, 4096.0]
+SHARES: Final = [0.0, 1 / 16, 1 / 4, 1 / 2, 1.0]
+MOST_TABULATED_REQUESTS: Final = 2**16
+
+Table = list[list[float]]
 
 
 class Timing(Protocol):
@@ -41,11 +41,18 @@ def _axis(top: float, ratio: float, jumps: Iterable[int] = ()) -> list[float]:
 
 def _locate(nodes: list[float], value: float) -> tuple[int, float]:
     """The node below, and how far the value lies towards the next. Beyond the last, the last slope goes on."""
-    low = bisect_right(nodes, value, 1, len(nodes) - 1) - 1
+    low, high = 0, len(nodes) - 1
+    while high - low > 1:  # compiled, this is several times as fast as a call to `bisect`
+        middle = (low + high) >> 1
+        if nodes[middle] <= value:
+            low = middle
+        else:
+            high = middle
     return low, (value - nodes[low]) / (nodes[low + 1] - nodes[low])
 
 
-def _between(table: list[list[float]], row: int, down: float, column: int, across: float) -> float:
+def _between(table: Table, row_at: tuple[int, float], column_at: tuple[int, float]) -> float:
+    (row, down), (column, across) = row_at, column_at
     upper, lower = table[row], table[row + 1]
     left = upper[column] + down * (lower[column] - upper[column])
     if not across:
@@ -74,7 +81,7 @@ class StepTable:
         uneven_ranks: bool,
         image_seconds: float = 0.0,
     ) -> None:
-        self._total, self._width, self._image_seconds = model.total, 1 + draft_tokens, image_seconds
+        self._width, self._image_seconds = 1 + draft_tokens, image_seconds
         max_requests = min(max_requests, MOST_TABULATED_REQUESTS)
         self._counts = counts = _axis(max_requests, 1.3, [graphed_requests])
         self._tokens = tokens = _axis(chunk_tokens + max_requests * self._width, 1.4, [graphed_tokens])
@@ -83,11 +90,13 @@ class StepTable:
         size, number = _grid(tokens, PROMPT_COUNTS)
         number = np.minimum(number, size)
         fresh = [part.reshape(len(tokens), -1) for part in model.parts(Batch([Requests(number, size / number)]))]
-        self._gpu, self._launch, self._host = (part.tolist() for part in fresh)
+        self._gpu: Table = fresh[0].tolist()
+        self._launch: Table = fresh[1].tolist()
+        self._host: Table = fresh[2].tolist()
 
         size, context = _grid(self._chunks, CONTEXTS)
         gpu = model.parts(Batch([Requests(1, size, context)])).gpu.reshape(len(self._chunks), -1)
-        self._context_gpu = (gpu - gpu[:, :1]).tolist()
+        self._context_gpu: Table = (gpu - gpu[:, :1]).tolist()
 
         number, context = _grid(counts, CONTEXTS)
         parts = model.parts(Batch(decode=[Requests(number, 1, context)]))
@@ -96,9 +105,10 @@ class StepTable:
             for own, alike in ((parts.gpu, fresh[0]), (parts.host, fresh[2]))
         )
         self._decode = np.stack([model.total(*parts).reshape(len(counts), -1), gpu_over, host_over], axis=1)
-        self._alone: dict[int, float] = {}  # steps of one fresh prompt, by its tokens
-        self._rows: dict[int, list[list[float]]] = {}
+        self._rows: dict[int, Table] = {}
 
+        self._prefill_relief: Table = []
+        self._decode_relief: Table = []
         if uneven_ranks:
             size, share = _grid(tokens, SHARES)
             gpu = model.parts(Batch([Requests(1, size)]), share).gpu.reshape(len(tokens), -1)
@@ -108,49 +118,47 @@ class StepTable:
             self._decode_relief = (seconds[:, -1:] - seconds).tolist()
 
     def decode(self, requests: int, context: float, share: float) -> tuple[float, float, float]:
-        row = (self._rows.get(requests) or self._row(requests))[0]
-        low = bisect_right(CONTEXTS, context, 1, _LAST_CONTEXT) - 1
+        row = self._row(requests)[0]
+        low = _locate(CONTEXTS, context)[0]
         start, end = CONTEXTS[low], CONTEXTS[low + 1]
         slope = (row[low + 1] - row[low]) / (end - start)
         seconds = row[low] + slope * (context - start)
         if share < 1:
-            seconds -= _between(self._decode_relief, *_locate(self._counts, requests), *_locate(SHARES, share))
+            seconds -= _between(self._decode_relief, _locate(self._counts, requests), _locate(SHARES, share))
         return seconds, slope, end - context
 
     def prefill(self, chunks: list[Chunk], requests: int, context: float, share: float) -> float:
-        if requests or share < 1 or len(chunks) > 1 or chunks[0][2] or self._image_seconds:
-            return self._prefill(chunks, requests, context, share)
-        if (seconds := self._alone.get(chunks[0][1])) is None:
-            seconds = self._alone[chunks[0][1]] = self._prefill(chunks, 0, 0.0, 1.0)
-        return seconds
-
-    def _prefill(self, chunks: list[Chunk], requests: int, context: float, share: float) -> float:
         total = squares = 0
         gpu = host = 0.0
         for req, tokens, before in chunks:
             total += tokens
             squares += tokens * tokens
             if before:
-                gpu += _between(self._context_gpu, *_locate(self._chunks, tokens), *_locate(CONTEXTS, before))
+                gpu += _between(self._context_gpu, _locate(self._chunks, tokens), _locate(CONTEXTS, before))
             if self._image_seconds:
                 gpu += self._image_seconds * tokens / (req.prompt + req.generated - req.cached)
         # So many equal prompts have as much attention to do as these.
-        column, across = _locate(PROMPT_COUNTS, total * total / squares) if len(chunks) > 1 else (0, 0.0)
+        column = _locate(PROMPT_COUNTS, total * total / squares) if len(chunks) > 1 else (0, 0.0)
         if requests:
-            _, gpu_over, host_over = self._rows.get(requests) or self._row(requests)
+            own = self._row(requests)
+            gpu_over, host_over = own[1], own[2]
             low, part = _locate(CONTEXTS, context)
             gpu += gpu_over[low] + part * (gpu_over[low + 1] - gpu_over[low])
             host += host_over[low]
             total += requests * self._width
-        row, down = _locate(self._tokens, total)
-        gpu += _between(self._gpu, row, down, column, across)
-        host += _between(self._host, row, down, column, across)
+        row = _locate(self._tokens, total)
+        gpu += _between(self._gpu, row, column)
+        host += _between(self._host, row, column)
         if share < 1:
-            gpu -= _between(self._prefill_relief, row, down, *_locate(SHARES, share))
-        return self._total(gpu, _between(self._launch, row, down, column, 0.0), host)
+            gpu -= _between(self._prefill_relief, row, _locate(SHARES, share))
+        launch = _between(self._launch, row, (column[0], 0.0))
+        return math.sqrt(math.sqrt(gpu * gpu * gpu * gpu + launch * launch * launch * launch)) + host  # as `total`
 
-    def _row(self, requests: int) -> list[list[float]]:
+    def _row(self, requests: int) -> Table:
+        if (known := self._rows.get(requests)) is not None:
+            return known
         low, part = _locate(self._counts, requests)
         below, above = self._decode[low : low + 2]
-        row = self._rows[requests] = (below + part * (above - below)).tolist()
+        row: Table = (below + part * (above - below)).tolist()
+        self._rows[requests] = row
         return row

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Callable
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -36,9 +37,11 @@ class Spread(NamedTuple):
     def mean(self) -> float:
         return (self.low + self.high) / 2 if self.kind == "uniform" else 1.0
 
-    def draw(self, length: int, count: int, rng: np.random.Generator, most: int) -> np.ndarray:
-        """In a random order."""
-        return self.rising(length, count, most)[rng.permutation(count)]
+    def draw(self, length: int, count: int, rng: Callable[[], np.random.Generator], most: int) -> np.ndarray:
+        """In a random order. Making a generator takes longer than a short run, so equal lengths make none."""
+        if self.kind == "uniform" and self.low == self.high:
+            return np.full(count, min(max(round(length * self.low), 1), most), dtype=np.int64)
+        return self.rising(length, count, most)[rng().permutation(count)]
 
     def rising(self, length: int, count: int, most: int) -> np.ndarray:
         """Evenly spaced quantiles, so that even a short run has the whole spread. The cut at `most` keeps the mean."""

@@ -434,6 +434,7 @@ class EngineOptions(_message.Message):
     EXPERT_LOAD_BALANCING_FIELD_NUMBER: _builtins.int
     TWO_BATCH_OVERLAP_FIELD_NUMBER: _builtins.int
     DEEPEP_MODE_FIELD_NUMBER: _builtins.int
+    MOE_KERNELS_FIELD_NUMBER: _builtins.int
     memory_fraction: _builtins.float
     """The share of memory for the engine's own rule, such as SGLang's --mem-fraction-static."""
     chunked_prefill_tokens: _builtins.int
@@ -464,6 +465,10 @@ class EngineOptions(_message.Message):
     """Whether one half of a batch computes while the other's tokens travel to their experts."""
     deepep_mode: _builtins.str
     """The all-to-all kernels: "auto", "normal", "low_latency" or "off"."""
+    moe_kernels: _builtins.str
+    """"tuned", which an unset field means: the best MoE kernels that the engine has. "default": those that it picks
+    when no flag names any.
+    """
     def __init__(
         self,
         *,
@@ -482,10 +487,11 @@ class EngineOptions(_message.Message):
         expert_load_balancing: _builtins.bool | None = ...,
         two_batch_overlap: _builtins.bool | None = ...,
         deepep_mode: _builtins.str | None = ...,
+        moe_kernels: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_cap_sliding_window", b"_cap_sliding_window", "_chunked_prefill_tokens", b"_chunked_prefill_tokens", "_cuda_graph_max_batch", b"_cuda_graph_max_batch", "_cuda_graphs", b"_cuda_graphs", "_deepep_mode", b"_deepep_mode", "_expert_load_balancing", b"_expert_load_balancing", "_host_overhead_ms", b"_host_overhead_ms", "_max_kv_tokens", b"_max_kv_tokens", "_max_running_requests", b"_max_running_requests", "_memory_fraction", b"_memory_fraction", "_mixed_batches", b"_mixed_batches", "_overlap_scheduling", b"_overlap_scheduling", "_page_size", b"_page_size", "_stream_interval", b"_stream_interval", "_two_batch_overlap", b"_two_batch_overlap", "cap_sliding_window", b"cap_sliding_window", "chunked_prefill_tokens", b"chunked_prefill_tokens", "cuda_graph_max_batch", b"cuda_graph_max_batch", "cuda_graphs", b"cuda_graphs", "deepep_mode", b"deepep_mode", "expert_load_balancing", b"expert_load_balancing", "host_overhead_ms", b"host_overhead_ms", "max_kv_tokens", b"max_kv_tokens", "max_running_requests", b"max_running_requests", "memory_fraction", b"memory_fraction", "mixed_batches", b"mixed_batches", "overlap_scheduling", b"overlap_scheduling", "page_size", b"page_size", "stream_interval", b"stream_interval", "two_batch_overlap", b"two_batch_overlap"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cap_sliding_window", b"_cap_sliding_window", "_chunked_prefill_tokens", b"_chunked_prefill_tokens", "_cuda_graph_max_batch", b"_cuda_graph_max_batch", "_cuda_graphs", b"_cuda_graphs", "_deepep_mode", b"_deepep_mode", "_expert_load_balancing", b"_expert_load_balancing", "_host_overhead_ms", b"_host_overhead_ms", "_max_kv_tokens", b"_max_kv_tokens", "_max_running_requests", b"_max_running_requests", "_memory_fraction", b"_memory_fraction", "_mixed_batches", b"_mixed_batches", "_moe_kernels", b"_moe_kernels", "_overlap_scheduling", b"_overlap_scheduling", "_page_size", b"_page_size", "_stream_interval", b"_stream_interval", "_two_batch_overlap", b"_two_batch_overlap", "cap_sliding_window", b"cap_sliding_window", "chunked_prefill_tokens", b"chunked_prefill_tokens", "cuda_graph_max_batch", b"cuda_graph_max_batch", "cuda_graphs", b"cuda_graphs", "deepep_mode", b"deepep_mode", "expert_load_balancing", b"expert_load_balancing", "host_overhead_ms", b"host_overhead_ms", "max_kv_tokens", b"max_kv_tokens", "max_running_requests", b"max_running_requests", "memory_fraction", b"memory_fraction", "mixed_batches", b"mixed_batches", "moe_kernels", b"moe_kernels", "overlap_scheduling", b"overlap_scheduling", "page_size", b"page_size", "stream_interval", b"stream_interval", "two_batch_overlap", b"two_batch_overlap"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cap_sliding_window", b"_cap_sliding_window", "_chunked_prefill_tokens", b"_chunked_prefill_tokens", "_cuda_graph_max_batch", b"_cuda_graph_max_batch", "_cuda_graphs", b"_cuda_graphs", "_deepep_mode", b"_deepep_mode", "_expert_load_balancing", b"_expert_load_balancing", "_host_overhead_ms", b"_host_overhead_ms", "_max_kv_tokens", b"_max_kv_tokens", "_max_running_requests", b"_max_running_requests", "_memory_fraction", b"_memory_fraction", "_mixed_batches", b"_mixed_batches", "_overlap_scheduling", b"_overlap_scheduling", "_page_size", b"_page_size", "_stream_interval", b"_stream_interval", "_two_batch_overlap", b"_two_batch_overlap", "cap_sliding_window", b"cap_sliding_window", "chunked_prefill_tokens", b"chunked_prefill_tokens", "cuda_graph_max_batch", b"cuda_graph_max_batch", "cuda_graphs", b"cuda_graphs", "deepep_mode", b"deepep_mode", "expert_load_balancing", b"expert_load_balancing", "host_overhead_ms", b"host_overhead_ms", "max_kv_tokens", b"max_kv_tokens", "max_running_requests", b"max_running_requests", "memory_fraction", b"memory_fraction", "mixed_batches", b"mixed_batches", "overlap_scheduling", b"overlap_scheduling", "page_size", b"page_size", "stream_interval", b"stream_interval", "two_batch_overlap", b"two_batch_overlap"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cap_sliding_window", b"_cap_sliding_window", "_chunked_prefill_tokens", b"_chunked_prefill_tokens", "_cuda_graph_max_batch", b"_cuda_graph_max_batch", "_cuda_graphs", b"_cuda_graphs", "_deepep_mode", b"_deepep_mode", "_expert_load_balancing", b"_expert_load_balancing", "_host_overhead_ms", b"_host_overhead_ms", "_max_kv_tokens", b"_max_kv_tokens", "_max_running_requests", b"_max_running_requests", "_memory_fraction", b"_memory_fraction", "_mixed_batches", b"_mixed_batches", "_moe_kernels", b"_moe_kernels", "_overlap_scheduling", b"_overlap_scheduling", "_page_size", b"_page_size", "_stream_interval", b"_stream_interval", "_two_batch_overlap", b"_two_batch_overlap", "cap_sliding_window", b"cap_sliding_window", "chunked_prefill_tokens", b"chunked_prefill_tokens", "cuda_graph_max_batch", b"cuda_graph_max_batch", "cuda_graphs", b"cuda_graphs", "deepep_mode", b"deepep_mode", "expert_load_balancing", b"expert_load_balancing", "host_overhead_ms", b"host_overhead_ms", "max_kv_tokens", b"max_kv_tokens", "max_running_requests", b"max_running_requests", "memory_fraction", b"memory_fraction", "mixed_batches", b"mixed_batches", "moe_kernels", b"moe_kernels", "overlap_scheduling", b"overlap_scheduling", "page_size", b"page_size", "stream_interval", b"stream_interval", "two_batch_overlap", b"two_batch_overlap"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cap_sliding_window: _TypeAlias = _typing.Literal["cap_sliding_window"]  # noqa: Y015
     _WhichOneofArgType__cap_sliding_window: _TypeAlias = _typing.Literal["_cap_sliding_window", b"_cap_sliding_window"]  # noqa: Y015
@@ -509,6 +515,8 @@ class EngineOptions(_message.Message):
     _WhichOneofArgType__memory_fraction: _TypeAlias = _typing.Literal["_memory_fraction", b"_memory_fraction"]  # noqa: Y015
     _WhichOneofReturnType__mixed_batches: _TypeAlias = _typing.Literal["mixed_batches"]  # noqa: Y015
     _WhichOneofArgType__mixed_batches: _TypeAlias = _typing.Literal["_mixed_batches", b"_mixed_batches"]  # noqa: Y015
+    _WhichOneofReturnType__moe_kernels: _TypeAlias = _typing.Literal["moe_kernels"]  # noqa: Y015
+    _WhichOneofArgType__moe_kernels: _TypeAlias = _typing.Literal["_moe_kernels", b"_moe_kernels"]  # noqa: Y015
     _WhichOneofReturnType__overlap_scheduling: _TypeAlias = _typing.Literal["overlap_scheduling"]  # noqa: Y015
     _WhichOneofArgType__overlap_scheduling: _TypeAlias = _typing.Literal["_overlap_scheduling", b"_overlap_scheduling"]  # noqa: Y015
     _WhichOneofReturnType__page_size: _TypeAlias = _typing.Literal["page_size"]  # noqa: Y015
@@ -539,6 +547,8 @@ class EngineOptions(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_fraction) -> _WhichOneofReturnType__memory_fraction | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__mixed_batches) -> _WhichOneofReturnType__mixed_batches | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__moe_kernels) -> _WhichOneofReturnType__moe_kernels | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__overlap_scheduling) -> _WhichOneofReturnType__overlap_scheduling | None: ...
     @_typing.overload

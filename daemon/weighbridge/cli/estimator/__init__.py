@@ -2,11 +2,13 @@
 
 import typer
 
-from weighbridge.cli.estimator import commands
+__all__ = ["COMMANDS", "register"]
 
-__all__ = ["register"]
+COMMANDS = ("estimate", "plan", "rollout", "devices", "calibrate", "reconcile")
 
 
 def register(app: typer.Typer) -> None:
-    for name in ("estimate", "plan", "rollout", "devices", "calibrate", "reconcile"):
+    from weighbridge.cli.estimator import commands
+
+    for name in COMMANDS:
         app.command()(getattr(commands, name))

@@ -218,6 +218,9 @@ class EngineSettings(Group):
         bool | None, option("--two-batch-overlap", None, "Hide the experts' all-to-all behind the other half batch.")
     ] = None
     deepep_mode: Annotated[str | None, option("--deepep-mode", "MODE", "auto, normal, low_latency or off.")] = None
+    moe_kernels: Annotated[
+        str | None, option("--moe-kernels", "KIND", "tuned, or default if no flag chooses them.  [default: tuned]")
+    ] = None
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,9 @@ class Inputs:
     def settings(self, message: pb.EstimateRequest | pb.PlanRequest | pb.RolloutRequest) -> dict[str, Any]:
         speculation = given(message.speculation) | words(message.speculation, "method")
         return {
-            "options": _checked(EngineOptions, **given(message.options) | words(message.options, "deepep_mode")),
+            "options": _checked(
+                EngineOptions, **given(message.options) | words(message.options, "deepep_mode", "moe_kernels")
+            ),
             "speculation": Speculation(**speculation) if message.HasField("speculation") else None,
             "calibration": self.calibration,
         }

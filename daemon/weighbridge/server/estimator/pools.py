@@ -14,6 +14,7 @@ from weighbridge.server.workers.settings import PoolSettings
 
 _JOBS = f"{__package__}.jobs"
 _TRACING_NICENESS = 3  # behind the daemon, yet not starved into its time limit on a busy host
+_GC_ALLOCATIONS = 50_000  # a simulation makes many objects, and next to no cycles
 _QUICK_LEAST_SECONDS = 30.0
 _QUICK_LEAST_BYTES = 1 << 30
 _QUICK_IDLE_SECONDS = 3600.0
@@ -64,6 +65,7 @@ def quick_and_slow(
             "OPENBLAS_NUM_THREADS": "1",
         },
         niceness=_TRACING_NICENESS,
+        gc_threshold=_GC_ALLOCATIONS,
     )
     quick = replace(
         slow,

@@ -83,6 +83,10 @@ class EngineProfile(ABC):
     ) -> float:
         return 0.9
 
+    def picks_triton_experts(self, *, mla: bool) -> bool:
+        """With no flag, it runs 8-bit and 16-bit experts on Triton's kernels even on a GPU that has better ones."""
+        return False
+
     def graphed_prefill_tokens(self, device: DeviceProfile, limits: Limits) -> int:
         """Steps with prefill run as CUDA graphs between their attention kernels, up to this size."""
         return 0

@@ -40,6 +40,10 @@ class SGLang(EngineProfile):
         running = max(_RUNNING_WITH_SPECULATION // layout.dp, 1) if speculates else 2048
         return Limits(max(1, chunk // layout.dp), running, narrow if layout.tp * layout.dp < 4 else wide)
 
+    def picks_triton_experts(self, *, mla: bool) -> bool:
+        # It chooses FlashInfer's family by family: for DeepSeek's first, and for most by 0.5.12.
+        return not mla and self.release < (0, 5, 12)
+
     def graphed_prefill_tokens(self, device: DeviceProfile, limits: Limits) -> int:
         graphed = self.release >= (0, 5, 10) and device.vendor == "nvidia" and limits.cuda_graph_max_batch
         return min(limits.chunked_prefill_tokens, 8192) if graphed else 0

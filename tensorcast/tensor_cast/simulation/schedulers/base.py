@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Final, Literal
 
 from tensor_cast.simulation.kv_cache import KvCache
 from tensor_cast.simulation.req import Req
@@ -14,6 +14,7 @@ from tensor_cast.simulation.running_batch import RunningBatch
 
 Chunk = tuple[Req, int, int]  # a request, the tokens to prefill, and those before them
 Decision = tuple[list[Chunk], bool]  # and whether the running batch decodes in this step
+NO_CHUNKS: Final[list[Chunk]] = []
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Scheduler(ABC):
         self.admitted = 0  # requests that hold cache
         self.load = 0  # requests sent here and not yet done
         self.unsettled = False  # the next step may differ from this one, although no request comes or goes
-        self._prefill_only = config.role == "prefill"
+        self._prefill_only: bool = config.role == "prefill"
 
     @abstractmethod
     def schedule(self, batch: RunningBatch) -> Decision:
@@ -81,27 +82,28 @@ class Scheduler(ABC):
             if not req.preemptions:
                 req.first_token = now
             self._lightest().join(req)
-        return [], batch.size > 0 and self._decode(batch)
+        return NO_CHUNKS, batch.size > 0 and self._decode(batch)
 
     def steady_steps(self, batch: RunningBatch) -> float:
         """How many decode steps, the one just scheduled included, can pass before there is anything to decide."""
         if self.unsettled:
             return 1
-        cache = self.cache
-        room = cache.capacity - cache.used - cache.decoding * (cache.page - 1)
-        steps = batch.members[0][0] - batch.step
-        growth = cache.decoding * batch.rate
-        return 1 + (steps if room >= growth * steps else max(room // growth, 0))
+        room, growth = self.cache.surely_free(), self.cache.decoding * batch.rate
+        steps = float(batch.members[-1].last - batch.step)
+        return 1 + (steps if room >= growth * steps else max(room // growth, 0.0))
 
-    def decoded(self, batch: RunningBatch, more_steps: int) -> list[Req]:
-        """Ends the scheduled decode step and that many more. Returns the requests that are done."""
+    def decoded(self, batch: RunningBatch, more_steps: int) -> None:
+        """Ends the scheduled decode step and that many more."""
         if more_steps:
             batch.advance(more_steps)
-        done, members = [], batch.members
-        while members and members[0][0] <= batch.step:
-            done.append(req := batch.pop_finished())
-            self._release(req)
-        return done
+
+    def next_done(self, batch: RunningBatch) -> Req | None:
+        """Releases a request that has made its last token, if there is one."""
+        if not batch.size or batch.members[-1].last > batch.step:
+            return None
+        req = batch.pop_finished()
+        self._release(req)
+        return req
 
     def prefilled(self, req: Req) -> RunningBatch | None:
         """Ends a prompt's last chunk. Returns the batch that the request joins, unless it is done here."""
@@ -114,26 +116,29 @@ class Scheduler(ABC):
         return batch
 
     def _lightest(self) -> RunningBatch:
-        return self.batches[0] if len(self.batches) == 1 else min(self.batches, key=lambda batch: batch.size)
+        found = self.batches[0]
+        for batch in self.batches:
+            if batch.size < found.size:
+                found = batch
+        return found
 
     def _output_left(self, req: Req) -> int:
         """As far as the engine knows."""
         return 1 if self._prefill_only else (self.config.max_output or req.output) - req.generated
 
-    def _outputs_left(self) -> list[float]:
-        """The same for each request that decodes."""
-        if most := self.config.max_output:
-            return [
-                most - req.generated - (batch.step - req.joined) * batch.rate
-                for batch in self.batches
-                for _, _, req in batch.members
-            ]
-        return [(last - batch.step) * batch.rate for batch in self.batches for last, _, _ in batch.members]
-
-    def _all_output_left(self) -> float:
-        if self.config.max_output:
-            return sum(self._outputs_left())
-        return sum([batch.tokens_left() for batch in self.batches])
+    def _all_output_left(self, most_each: float = math.inf) -> float:
+        """The same, summed over the requests that decode."""
+        asked, total = self.config.max_output, 0.0
+        for batch in self.batches:
+            if not asked and (not batch.size or (batch.members[0].last - batch.step) * batch.rate <= most_each):
+                total += batch.tokens_left()
+                continue
+            for req in batch.members:
+                if asked:
+                    total += min(asked - req.generated - (batch.step - req.joined) * batch.rate, most_each)
+                else:
+                    total += min((req.last - batch.step) * batch.rate, most_each)
+        return total
 
     def _admit(self, hit: int) -> Req:
         req = self.waiting.popleft()

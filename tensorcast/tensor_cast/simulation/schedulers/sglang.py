@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from heapq import merge
+import math
 from itertools import islice
+from typing import Final
 
 from tensor_cast.simulation.req import Req
 from tensor_cast.simulation.running_batch import RunningBatch
-from tensor_cast.simulation.schedulers.base import Chunk, Decision, Scheduler, SchedulerConfig
+from tensor_cast.simulation.schedulers.base import NO_CHUNKS, Chunk, Decision, Scheduler, SchedulerConfig
 
 # SGLang expects running requests to use this share of the output that they may still make. It falls with each step.
-FIRST_RATIO = 0.7
-LEAST_RATIO = FIRST_RATIO * 0.14
-RATIO_DECAY = (FIRST_RATIO - LEAST_RATIO) / 600
-STEPS_AFTER_RETRACTION = 20
-MOST_EXPECTED_TOKENS = 4096
-DECODE_SERVER_RESERVE = 512
+FIRST_RATIO: Final = 0.7
+LEAST_RATIO: Final = FIRST_RATIO * 0.14
+RATIO_DECAY: Final = (FIRST_RATIO - LEAST_RATIO) / 600
+STEPS_AFTER_RETRACTION: Final = 20
+MOST_EXPECTED_TOKENS: Final = 4096
+DECODE_SERVER_RESERVE: Final = 512
 # Now and then it looks up the prefixes of the first requests that wait, which keeps them from eviction.
-PASSES_BETWEEN_REFRESHES = 32
-REFRESHED_PREFIXES = 128
+PASSES_BETWEEN_REFRESHES: Final = 32
+REFRESHED_PREFIXES: Final = 128
 
 
 class SGLangScheduler(Scheduler):
@@ -31,7 +31,7 @@ class SGLangScheduler(Scheduler):
         self._full = False  # a request was turned away, and none is tried again until one leaves
         self._ratio = FIRST_RATIO
         self._chunk_tokens = max(config.chunk_tokens, config.page_size)
-        self._longest_output = self._passes = 0
+        self._passes = 0
 
     def schedule(self, batch: RunningBatch) -> Decision:
         self.unsettled = False
@@ -42,11 +42,11 @@ class SGLangScheduler(Scheduler):
                 if decodes:
                     batch.advance(1)
                 return chunks, decodes
-        return [], batch.size > 0 and self._decode(batch)
+        return NO_CHUNKS, batch.size > 0 and self._decode(batch)
 
-    def decoded(self, batch: RunningBatch, more_steps: int) -> list[Req]:
+    def decoded(self, batch: RunningBatch, more_steps: int) -> None:
         self._ratio -= RATIO_DECAY * more_steps
-        return Scheduler.decoded(self, batch, more_steps)  # super() is slow enough to show here
+        super().decoded(batch, more_steps)
 
     def _decode(self, batch: RunningBatch) -> bool:
         if batch.can_advance() or self.admitted == 1:
@@ -58,15 +58,15 @@ class SGLangScheduler(Scheduler):
 
     def _retract(self, batch: RunningBatch) -> None:
         """Those with the least output go to the back of the queue, and keep only what they prefilled."""
-        order = sorted(batch.members, key=lambda member: (-batch.generated(member[2]), member[2].prompt, member[1]))
+        order = sorted(batch.members, key=lambda req: (-batch.generated(req), req.prompt, req.ticket))
         while order and self.admitted > 1 and not batch.can_advance():
-            member = order.pop()
-            prefilled = int(member[2].held)
-            self._preempt(batch.remove(member), prefilled)
-            self.waiting.append(member[2])
+            last = order.pop()
+            prefilled = int(last.held)
+            self._preempt(batch.remove(last), prefilled)
+            self.waiting.append(last)
         self._full = False
-        made = sum(batch.generated(req) + STEPS_AFTER_RETRACTION for _, _, req in order)
-        self._ratio = min(made / (sum(self.config.max_output or req.output for _, _, req in order) + 1), 1.0)
+        made = sum(batch.generated(req) + STEPS_AFTER_RETRACTION for req in order)
+        self._ratio = min(made / (sum(self.config.max_output or req.output for req in order) + 1), 1.0)
 
     def _prefill(self, beside: int) -> list[Chunk]:
         cache, waiting, config, page = self.cache, self.waiting, self.config, self.cache.page
@@ -79,7 +79,8 @@ class SGLangScheduler(Scheduler):
                 for queued in reversed(list(islice(waiting, REFRESHED_PREFIXES))):
                     cache.match(queued)
             self._passes += 1
-        if req := self.chunked:
+        req = self.chunked
+        if req is not None:
             left = req.prompt + req.generated - req.computed
             tokens = min(left, budget, left if self.admitted == 1 else int(min(cache.free() - expected - pages, left)))
             if tokens <= 0:
@@ -103,8 +104,6 @@ class SGLangScheduler(Scheduler):
             chunks.append(self._chunk(self._admit(hit), tokens))
             budget -= int(cache.paged(tokens))
             pages += page
-            if (output := self._output_left(req)) > self._longest_output:
-                self._longest_output = output
             expected += 0 if self.chunked else self._expected_of(req)
             self.chunked = self.chunked or unfinished
             if not cache.fits((expected + pages) // 1 + 1):
@@ -131,49 +130,58 @@ class SGLangScheduler(Scheduler):
         taken += cache.paged(prompt)
         if unfinished := self.chunked:
             taken += cache.paged(unfinished.prompt + unfinished.generated - unfinished.computed)
-        starting = [chunk[0] for chunk in chunks] + [req]
-        all_at_once: float = sum([self._output_left(each) + 1 for each in starting])
-        all_at_once += sum([batch.tokens_left() + batch.size for batch in self.batches])
+        starting = [chunk[0] for chunk in chunks]
+        starting.append(req)
+        all_at_once = self._all_output_left() + cache.decoding
+        for each in starting:
+            all_at_once += self._output_left(each) + 1
         return cache.fits(taken + all_at_once) or self._peak_fits(starting, hit, cache.free() - taken)
 
     def _peak_fits(self, starting: list[Req], hit: int, room: float) -> bool:
         """Whether the most that the cache grows from now on fits, when the known lengths say who leaves when."""
-        new = sorted(
-            (self._output_left(req), req.prompt + req.generated - (req.shared if req.held else hit)) for req in starting
-        )
-        longest, freed, decoding = float(new[-1][0]), 0.0, len(new) + self.cache.decoding
-        for batch in self.batches:
-            batch.members.sort()  # a sorted list is still a heap, and is quick to sort again
-            if batch.members:
-                longest = max(longest, (batch.members[-1][0] - batch.step) * batch.rate)
-        for left, tokens in merge(new, *map(_ends, self.batches)):
+        new = [
+            (float(self._output_left(req)), req.prompt + req.generated - (req.shared if req.held else hit))
+            for req in starting
+        ]
+        new.sort(reverse=True)
+        running = self.batches[0].members
+        if len(self.batches) > 1:
+            running = [req for batch in self.batches for req in batch.members]
+            running.sort(key=lambda req: self._batch_of(req).step - req.last)
+        longest, freed, place = new[0][0], 0.0, len(running) - 1
+        if running:
+            longest = max(longest, self._end_of(running[0])[0])
+        # Both lists are walked from their ends, in the order in which the requests leave.
+        for decoding in range(len(new) + len(running), 0, -1):
+            left, tokens = self._end_of(running[place]) if place >= 0 else (math.inf, 0.0)
+            if new and new[-1][0] <= left:
+                left, tokens = new[-1][0], float(new.pop()[1])
+            else:
+                place -= 1
             if (left + 1) * decoding - freed > room:
                 return False
             freed += tokens
-            decoding -= 1
-            if (longest + 1) * decoding - freed <= room:
+            if (longest + 1) * (decoding - 1) - freed <= room:
                 break
         return True
 
+    def _batch_of(self, req: Req) -> RunningBatch:
+        return self.batches[req.microbatch]
+
+    def _end_of(self, req: Req) -> tuple[float, float]:
+        """The output that a decoding request has left, and the tokens that are its own by now."""
+        batch = self._batch_of(req)
+        return (req.last - batch.step) * batch.rate, req.held + (batch.step - req.joined) * batch.rate + 1 - req.shared
+
     def _expected_output(self) -> float:
         ratio = 1.0 if self.config.exact_lengths else max(self._ratio, LEAST_RATIO)
-        if self._longest_output <= MOST_EXPECTED_TOKENS:
-            return ratio * self._all_output_left()
-        lefts = self._outputs_left()
-        return ratio * sum([left if left < MOST_EXPECTED_TOKENS else MOST_EXPECTED_TOKENS for left in lefts])
+        return ratio * self._all_output_left(MOST_EXPECTED_TOKENS)
 
     def _reserved(self, req: Req) -> float:
         return DECODE_SERVER_RESERVE * (self.admitted + 1)
 
     def _release(self, req: Req) -> None:
         self._full = False
-        Scheduler._release(self, req)
+        super()._release(req)
         if not self.load:
             self._ratio = FIRST_RATIO
-
-
-def _ends(batch: RunningBatch) -> Iterator[tuple[float, float]]:
-    """The output that each request has left, and the tokens that are its own by now."""
-    step, rate = batch.step, batch.rate
-    for last, _, req in batch.members:
-        yield (last - step) * rate, req.held + (step - req.joined) * rate + 1 - req.shared

@@ -8,12 +8,11 @@ from tensor_cast.simulation.schedulers.vllm import VllmScheduler
 
 
 class TrtLlmScheduler(VllmScheduler):
-    _unfilled = 0  # of the admitted requests' last pages, once they have made all their output
+    _unfilled: int = 0  # of the admitted requests' last pages, once they have made all their output
 
     def _reserved(self, req: Req) -> float:
         """Whole pages, so that the answer stays the same from step to step."""
-        slack = sum([batch.slack() for batch in self.batches]) if self.cache.page > 1 else 0
-        return self._output_left(req) + self._all_output_left() + self._unfilled - slack
+        return self._output_left(req) + self._all_output_left() + self._unfilled - self.cache.slack()
 
     def _admit(self, hit: int) -> Req:
         req = super()._admit(hit)
@@ -33,7 +32,10 @@ class TrtLlmScheduler(VllmScheduler):
         return (1 - req.prompt - output) % self.cache.page
 
     def _promised(self, req: Req, chunks: list[Chunk]) -> float:
-        return self._reserved(req) + sum([self._output_left(chunk[0]) for chunk in chunks])
+        promised = self._reserved(req)
+        for chunk in chunks:
+            promised += self._output_left(chunk[0])
+        return promised
 
     def _piece(self, left: int, budget: int) -> int:
         """Only a prompt's last chunk may end inside a page."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensor_cast.simulation.req import Req
 from tensor_cast.simulation.running_batch import RunningBatch
-from tensor_cast.simulation.schedulers.base import Chunk, Decision, Scheduler
+from tensor_cast.simulation.schedulers.base import NO_CHUNKS, Chunk, Decision, Scheduler
 
 
 class VllmScheduler(Scheduler):
@@ -12,7 +12,7 @@ class VllmScheduler(Scheduler):
         config = self.config
         self.unsettled = False
         if not (self.waiting or self.chunked):
-            return [], batch.size > 0 and self._decode(batch)
+            return NO_CHUNKS, batch.size > 0 and self._decode(batch)
         if not config.mixed:
             chunks = self._prefill(config.chunk_tokens)
             return chunks, not chunks and batch.size > 0 and self._decode(batch)
@@ -22,13 +22,14 @@ class VllmScheduler(Scheduler):
     def _decode(self, batch: RunningBatch) -> bool:
         # The request that was admitted last goes first.
         while not batch.can_advance() and batch.size and self.admitted > 1:
-            req = self.chunked or batch.remove(max(batch.members, key=lambda member: member[1]))
+            req = self.chunked or batch.remove(batch.newest())
             self._requeue(req)
         batch.advance(1)
         return batch.size > 0
 
     def _prefill(self, budget: int) -> list[Chunk]:
-        cache, waiting, chunks = self.cache, self.waiting, []
+        cache, waiting = self.cache, self.waiting
+        chunks: list[Chunk] = []
         if (req := self.chunked) and (tokens := self._piece(req.prompt + req.generated - req.computed, budget)) > 0:
             if self.admitted > 1 and not cache.fits(cache.paged(req.computed + tokens) - req.held):
                 self._requeue(req)
