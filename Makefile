@@ -7,16 +7,16 @@ PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
 .PHONY: setup demo test quick lint format stubs clean
 
-setup: $(VENV)/.dev  ## make .venv, with Weighbridge and the development tools
+setup: $(VENV)/.compiled  ## make .venv, with Weighbridge and the development tools
 
 demo: $(VENV)/.product  ## catch a broken reload, then estimate a large model
 	$(BIN)/weighbridge demo
 
-test: $(VENV)/.sglang $(VENV)/.sglang-earlier $(VENV)/.floors $(VENV)/.vllm  ## everything, real SGLang and vLLM included
+test: $(VENV)/.compiled $(VENV)/.sglang $(VENV)/.sglang-earlier $(VENV)/.floors $(VENV)/.vllm $(VENV)/.trainers  ## everything, real engines and trainers included
 	$(PYTEST) --numprocesses 2 --dist loadgroup --durations 10
 
-quick: $(VENV)/.dev  ## the tests for daily work
-	$(PYTEST) -m "not slow and not sglang"
+quick: $(VENV)/.compiled  ## the tests for daily work
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m "not slow and not sglang"
 
 lint: $(VENV)/.dev  ## ruff, mypy, the protos, the stubs and the import rules
 	$(BIN)/ruff check
@@ -34,18 +34,24 @@ stubs: $(VENV)/.dev  ## after a change to proto/
 	$(BIN)/python scripts/generate_stubs.py
 
 clean:
-	rm -rf $(VENV) dist
+	rm -rf $(VENV) dist tensorcast/tensor_cast/simulation/_compiled
 
-# torch goes first, so that nothing else pulls in another release of it.
+# torch goes first, so that nothing else pulls in another release of it. The last step fills numba's cache.
 $(VENV)/.product: pyproject.toml requirements/constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Weighbridge needs Python 3.11+: make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP) torch
 	$(PIP) --editable .
+	$(BIN)/python -c 'import torch, weighbridge.checker.preparation as kernels; kernels.prepare(torch.device("cpu"))'
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.product requirements/dev.txt
 	$(PIP) --requirement requirements/dev.txt
+	touch $@
+
+# The install compiles the simulator. After a change it runs from its sources, until this compiles it again.
+$(VENV)/.compiled: $(VENV)/.dev $(shell find tensorcast/tensor_cast/simulation -name '*.py')
+	$(BIN)/python hatch_build.py
 	touch $@
 
 # The pretend GPU reads FlashInfer's source.
@@ -61,6 +67,13 @@ $(VENV)/.sglang: $(VENV)/.dev requirements/sglang.txt
 $(VENV)/.sglang-earlier: $(VENV)/.sglang
 	$(UNPINNED) --target $(VENV)/sglang-0.5.12-site sglang==0.5.12 transformers==5.9.0 tokenizers==0.22.2 orjson
 	$(UNPINNED) --target $(VENV)/sglang-0.5.16-site sglang==0.5.16 transformers==5.12.1 tokenizers==0.22.2 orjson
+	touch $@
+
+# Megatron's wheels ask for Python 3.12. The parts that the tests use run on 3.11 too.
+$(VENV)/.trainers: $(VENV)/.dev requirements/trainers.txt
+	$(UNPINNED) --target $(VENV)/trainers-site --requirement requirements/trainers.txt
+	$(UNPINNED) --target $(VENV)/megatron-site --python-version 3.12 --only-binary :all: --ignore-requires-python \
+		megatron-core==0.19.2 megatron-bridge==0.6.2
 	touch $@
 
 # The lowest versions that pyproject.toml admits. None of them depends on torch.

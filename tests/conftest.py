@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,17 @@ def pytest_configure():
     # Hypothesis also draws the literals of loaded modules, so its examples would depend on which tests ran before.
     no_literals = providers.Constants()
     providers._get_local_constants = lambda: no_literals
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make millions of lasting objects, which each full garbage collection would go through again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -14,6 +14,8 @@ from weighbridge.checker.verify import Manifest, SurveyPlan, judge_replicas, man
 from weighbridge.client import InvalidArgument, PermissionDenied
 from weighbridge.trainer import manifest_of
 
+pytestmark = pytest.mark.slow
+
 Q_A, Q_B = (f"model.layers.0.self_attn.q_proj.lora_{half}" for half in "AB")
 
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.checker.fault_cases import CASES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 def test_fault_gets_its_answer_over_grpc(serve, client, name, case):

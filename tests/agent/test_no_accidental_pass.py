@@ -15,9 +15,11 @@ from tests.support.watching import Watcher
 from weighbridge.checker import WeightChecker
 from weighbridge.checker.verify import SurveyPlan, judge_replicas, resolve_checkpoint, survey
 from weighbridge.checker.verify.reference import freshness
-from weighbridge.cli.reports import headline, report_text
+from weighbridge.cli.checking.reports import headline, report_text
 from weighbridge.client import FailedPrecondition, Inconclusive, ReloadCheck
 from weighbridge.trainer import manifest_of
+
+pytestmark = pytest.mark.slow
 
 DROPPED = "layers.1.weight"
 

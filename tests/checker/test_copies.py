@@ -8,6 +8,8 @@ from tests.verify import engine
 from weighbridge.checker import Severity, WeightChecker
 from weighbridge.trainer import manifest_of
 
+pytestmark = pytest.mark.slow
+
 
 def make(seed=0):
     torch.manual_seed(seed)

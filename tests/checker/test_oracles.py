@@ -1,5 +1,7 @@
 """Each format against an independent implementation: SGLang's, torchao's or compressed-tensors'."""
 
+import math
+
 import pytest
 import torch
 
@@ -8,9 +10,11 @@ from tests.checker import oracles, quantisers
 from tests.checker.quantisers import holder
 from tests.support.sglang_process import call_with_sglang
 from weighbridge.checker import Cause, WeightChecker
+from weighbridge.checker.fingerprint.coded import Coded
+from weighbridge.checker.fingerprint.differences import Window
 from weighbridge.checker.fingerprint.tensors import fingerprint
 from weighbridge.checker.formats import FORMATS
-from weighbridge.checker.formats.rounding import Tally
+from weighbridge.checker.formats.rounding import Allowance, Tally
 from weighbridge.checker.formats.value_sums import value_sums
 from weighbridge.checker.model.engines import recognise
 
@@ -73,8 +77,9 @@ def test_honest_quantisers_stay_within_the_slack(gathered):
     for name, sample in gathered["samples"].items():
         weight, tally = weight_of(sample), Tally()
         for matrix, start, stop in weight.chunks() if sample.original is not None else ():
-            original = sample.original.reshape(weight.shape)[matrix, start:stop]
-            tally.add(original, weight.values(matrix, start, stop), weight.slack(matrix, start, stop))
+            part = matrix, range(start, stop), range(weight.cols)
+            original = Window(Coded.plain(sample.original.reshape(weight.shape)), *part)
+            tally.add_windows(original, Window(weight.coded(), *part), Allowance(new=weight.spacing, floor=math.inf))
         assert tally.cause() is None, f"{name}: {tally.describe()}"
 
 

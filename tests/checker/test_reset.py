@@ -11,7 +11,7 @@ from tests.checker.engines import Engine
 from tests.checker.fault_cases import add_adapter, add_draft, balanced, rebalance
 from tests.checker.helpers import causes, snapshotted
 from tests.checker.quantisers import holder, normal
-from tests.checker.test_fingerprint import DTYPES, random_tensor
+from tests.kernels.test_fingerprint import DTYPES, random_tensor
 from weighbridge.checker import NoRoom, NoSuchSnapshot, WeightChecker, WrongState
 from weighbridge.checker.fingerprint import slabs
 from weighbridge.checker.fingerprint.tensors import as_bits

@@ -8,6 +8,8 @@ from tests.checker.helpers import snapshotted
 from tests.checker.quantisers import FP8, block_fp8, channel_int8, dequantise, holder, mxfp4, normal
 from weighbridge.checker.model.engines import recognise
 
+pytestmark = pytest.mark.slow
+
 WEIGHTS = {
     "normal": lambda: normal(256, 256),
     "heavy tails": lambda: normal(256, 256) ** 3 * 100,

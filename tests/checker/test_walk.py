@@ -14,7 +14,7 @@ from tests.checker.engines import Engine, KVPool, rope_table
 from tests.checker.helpers import causes, snapshotted, unchecked
 from tests.checker.quantisers import holder, normal
 from weighbridge.checker import BadInput, Hints, Verdict, WeightChecker
-from weighbridge.checker.model import search
+from weighbridge.checker.model.walk import search
 
 
 @dataclasses.dataclass(slots=True)

@@ -10,9 +10,12 @@ import pytest
 
 from tests.cli.test_check import is_alive, wait_until
 from tests.client.scripted import compared
+from weighbridge.cli.children import Child
 from weighbridge.cli.common import CliError, Status
 from weighbridge.cli.demo import tour
 from weighbridge.cli.demo.stage import Stage
+from weighbridge.cli.signals import Signals
+from weighbridge.cli.status import Interrupted
 from weighbridge.v1.checker_pb2 import ListHistoryResponse
 
 pytestmark = pytest.mark.slow
@@ -22,7 +25,7 @@ pytestmark = pytest.mark.slow
 def stage(scripted, tmp_path):
     (tmp_path / "engine.log").touch()
     with ExitStack() as cleanup:
-        stage = Stage(tmp_path, cleanup)
+        stage = Stage(tmp_path, cleanup, Signals())
         stage.environment["WEIGHBRIDGE_ADDRESS"] = scripted.address
         yield stage
 
@@ -51,3 +54,18 @@ def test_an_interrupted_demo_leaves_no_process_and_no_file(tmp_path, monkeypatch
     assert demo.returncode == 128 + signal.SIGTERM
     assert len(started) >= 2 and not any(is_alive(process.pid) for process in started)
     assert not list(tmp_path.glob("weighbridge*"))
+
+
+def test_a_signal_that_comes_as_a_process_starts_still_stops_that_process(tmp_path, monkeypatch):
+    class Signalled(Child):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            started.append(self)
+            signal.raise_signal(signal.SIGTERM)
+
+    started = []
+    monkeypatch.setattr("weighbridge.cli.demo.stage.Child", Signalled)
+    (tmp_path / "sleeper.py").write_text("import time; time.sleep(30)")
+    with pytest.raises(Interrupted), Signals() as signals, ExitStack() as cleanup, signals.interruptible():
+        Stage(tmp_path, cleanup, signals).start("sleeper", "sleeper")
+    assert started[0].poll() == -signal.SIGTERM

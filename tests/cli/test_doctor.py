@@ -6,13 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.checker.test_fingerprint import by_definition
+from tests.kernels.test_fingerprint import by_definition
 from tests.server.test_access import write_access
 from tests.support.child_call import ROOT
 from tests.support.daemon import Daemon
 from tests.support.sglang_process import sglang_environment
 from weighbridge.checker.fingerprint import tensors
 from weighbridge.cli.doctor import devices, environment
+
+pytestmark = pytest.mark.slow
 
 
 def problems(ran):
@@ -43,6 +45,8 @@ def test_a_healthy_environment_has_nothing_to_mend(cli, daemon):
     assert ran.status == 0, ran.out
     assert f"{daemon.address} answers, with 0 engines" in ran.out
     assert re.search(r"ok +cpu +the fingerprint kernel gives the known answers", ran.out)
+    rates = re.findall(r"([\d,.]+)\s+GB/s", ran.out)[:3]
+    assert len(rates) == 3 and all(float(rate.replace(",", "")) > 0 for rate in rates)
     assert ran.out.endswith("\n\nNothing to mend.\n")
 
 
@@ -52,6 +56,8 @@ def test_a_healthy_environment_has_nothing_to_mend(cli, daemon):
         ("WEIGHBRIDGE", "enabled", "set it to 1 or 0"),
         ("WEIGHBRIDGE_SNAPSHOT", "ram", "one of: memory, disk, fingerprints"),
         ("WEIGHBRIDGE_LABELS", "rollout", "pool=rollout"),
+        ("WEIGHBRIDGE_ON_FAIL", "halt", "one of: stop, warn"),
+        ("WEIGHBRIDGE_ATTACH_SECONDS", "1m", "a number of seconds"),
         ("WEIGHBRIDGE_ADRESS", "127.0.0.1:1", "Did you mean WEIGHBRIDGE_ADDRESS?"),
         ("weighbridge_allow_reset", "1", "Did you mean WEIGHBRIDGE_ALLOW_RESET?"),
         ("WEIGHBRIDGE_VALUES_DIR", f"{__file__}/values", "no folder that can be written"),
@@ -71,7 +77,6 @@ def test_it_knows_every_variable_that_the_source_names():
     assert "WEIGHBRIDGE_SKIP" in named and named <= set(environment.VARIABLES)
 
 
-@pytest.mark.slow
 def test_a_token_is_judged_by_whether_an_engine_can_attach_with_it(cli, monkeypatch, tmp_path, sglang_of):
     callers = {right: {"token": f"secret-{right}-0123456789", "rights": [right]} for right in ("read", "attach")}
     sglang_of({"__init__.py": ""})
@@ -133,7 +138,6 @@ def test_an_engine_that_would_run_without_the_plugin_is_a_problem(cli, sglang_of
     assert "Set WEIGHBRIDGE_ADDRESS" in unset and "Add weighbridge to SGLANG_PLUGINS" in left_out
 
 
-@pytest.mark.slow
 @pytest.mark.sglang
 def test_a_real_sglang_passes_with_its_release_and_hooks_named(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import cpu_shims; cpu_shims.allow_torchvision()")

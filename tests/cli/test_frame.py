@@ -12,7 +12,7 @@ import pytest
 from google.protobuf import json_format
 
 from tests.client.scripted import Refuse, compared
-from weighbridge.cli import checks
+from weighbridge.cli.checking import checks
 from weighbridge.cli.main import build_app
 from weighbridge.v1 import checker_pb2 as pb
 from weighbridge.v1 import report_pb2

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 import grpc
 from google.protobuf import message_factory
 
-from weighbridge.v1 import agent_pb2, checker_pb2, report_pb2, tensorcast_pb2
+from weighbridge.v1 import agent_pb2, checker_pb2, fleet_pb2, report_pb2, tensorcast_pb2
 
-SERVICES = [*checker_pb2.DESCRIPTOR.services_by_name.values(), *tensorcast_pb2.DESCRIPTOR.services_by_name.values()]
+SERVICES = [
+    one for file in (checker_pb2, fleet_pb2, tensorcast_pb2) for one in file.DESCRIPTOR.services_by_name.values()
+]
 HANG = object()
 WAIT_SECONDS = 120
 

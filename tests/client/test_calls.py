@@ -10,6 +10,7 @@ import weighbridge.client as api
 from tests.client.scripted import HANG, SERVICES, WAIT_SECONDS, Refuse, compared, report
 from weighbridge.client import AsyncClient, Client
 from weighbridge.v1 import checker_pb2 as pb
+from weighbridge.v1 import fleet_pb2 as fleet
 from weighbridge.v1 import tensorcast_pb2 as estimator
 
 WORKLOAD = {"isl": 128, "osl": 16}
@@ -51,6 +52,20 @@ CALLS = {
         lambda c: c.list_history("e", kind="reset", limit=3, before_id=9),
         pb.ListHistoryRequest(engine="e", kind="reset", limit=3, before_id=9),
     ),
+    "AddGuard": (
+        lambda c: c.add_guard(selector="a=b", run="r", on_fail="repair", max_lag_versions=0),
+        fleet.AddGuardRequest(
+            guard={"selector": "a=b", "run": "r", "on_fail": "ON_FAIL_REPAIR", "max_lag_versions": 0}
+        ),
+    ),
+    "ListGuards": (lambda c: c.list_guards(), fleet.ListGuardsRequest()),
+    "RemoveGuard": (lambda c: c.remove_guard("e"), fleet.RemoveGuardRequest(engine="e")),
+    "GetStatus": (lambda c: c.status("a=b"), fleet.GetStatusRequest(selector="a=b")),
+    "ListIncidents": (lambda c: c.list_incidents("e", open=True), fleet.ListIncidentsRequest(engine="e", open=True)),
+    "DismissIncident": (lambda c: c.dismiss_incident(3, "why"), fleet.DismissIncidentRequest(id=3, reason="why")),
+    "Quarantine": (lambda c: c.quarantine("e", "why"), fleet.QuarantineRequest(engine="e", reason="why")),
+    "Release": (lambda c: c.release("e"), fleet.ReleaseRequest(engine="e")),
+    "Repair": (lambda c: c.repair("e", snapshot="s"), fleet.RepairRequest(engine="e", snapshot="s")),
     "Estimate": (
         lambda c: c.estimate(model="m", device="d", workload=WORKLOAD),
         estimator.EstimateRequest(model="m", device="d", workload=estimator.Workload(isl=128, osl=16)),

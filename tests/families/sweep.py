@@ -24,7 +24,7 @@ from weighbridge.checker import WeightChecker
 from weighbridge.checker.hints import Hints
 from weighbridge.checker.model.families import table
 from weighbridge.checker.verify import SurveyPlan, judge, judge_replicas, manifest_of_checkpoint, survey
-from weighbridge.checker.verify.surveying.rank import UNUSED
+from weighbridge.checker.verify.surveying.visit import UNUSED
 
 TIMEOUT_SECONDS = 300
 UNKNOWN_FLIPS = 3

@@ -16,7 +16,7 @@ from weighbridge.checker.model.families import transforms as to
 from weighbridge.checker.model.family import Family
 from weighbridge.checker.model.seal.hooks import follow
 from weighbridge.checker.verify import SurveyPlan, judge, survey
-from weighbridge.checker.verify.surveying.arrivals import watching
+from weighbridge.checker.verify.surveying.loads.arrivals import watching
 
 SPECIAL, PLAIN = "layers.1.special.weight", "layers.1.plain.weight"
 REWRITES = {

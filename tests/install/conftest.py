@@ -5,7 +5,7 @@ import pytest
 
 from tests.install.environments import ROOT, build_wheel, clean_environment
 
-SOURCES = ["pyproject.toml", "README.md", ".gitignore", "clients", "daemon", "tensorcast"]
+SOURCES = ["pyproject.toml", "hatch_build.py", "README.md", ".gitignore", "clients", "daemon", "tensorcast"]
 
 
 @pytest.fixture(scope="session")
@@ -14,7 +14,7 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for name in SOURCES:
         if (ROOT / name).is_dir():
-            shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+            shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "_compiled"))
         else:
             shutil.copy(ROOT / name, folder)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]

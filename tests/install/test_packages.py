@@ -46,21 +46,27 @@ def test_the_wheel_holds_every_source_and_data_file_and_nothing_else(wheel, repo
     ]
     expected = {str(path.relative_to(root.parent)) for root in roots for path in root.rglob("*") if path.is_file()}
     names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    assert names == expected
+    assert {name for name in names if "/_compiled/" not in name} == expected
     assert any(name.startswith("tensor_cast/") and not name.endswith(".py") for name in names)
     assert "weighbridge/__init__.py" not in names
+
+
+SIMULATOR = "from tensor_cast.simulation import server; print(server.__file__)"
 
 
 def test_the_wheel_runs_the_demo_on_the_real_model(wheel, tmp_path):
     environment = Environment(tmp_path / "venv")
     environment.pip("install", wheel)
+    assert environment.evaluate(SIMULATOR).endswith(".so") and "-none-any" not in wheel.name
     out = run_demo(environment, tmp_path)
     assert "holds HuggingFaceTB/SmolLM2-135M-Instruct" in " ".join(out.split()) and "Paris" in out
 
 
-def test_an_install_from_a_git_url_runs_the_demo_offline(repository, tmp_path):
+def test_an_install_from_a_git_url_with_no_compiler_runs_the_demo_offline(repository, tmp_path, monkeypatch):
     environment = Environment(tmp_path / "venv")
+    monkeypatch.setenv("CC", "no-such-compiler")
     environment.pip("install", f"git+{repository.as_uri()}")
+    assert environment.evaluate(SIMULATOR).endswith(".py")
     empty_cache = {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_CACHE": str(tmp_path / "hub")}
     out = " ".join(run_demo(environment, tmp_path, HF_HUB_OFFLINE="1", **empty_cache).split())
     assert "offline" in out and "random weights" in out

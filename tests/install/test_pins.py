@@ -122,11 +122,13 @@ def test_the_checkers_tests_pass_at_the_declared_floors(at_floors, tmp_path):
     # The command line's tests bring in the daemon, gRPC and the agent.
     tests = [
         "tests/checker",
+        "tests/kernels/test_decoding.py",
+        "tests/kernels/test_fingerprint.py",
         "tests/verify/test_manifest.py",
         "tests/verify/test_judging.py",
         "tests/cli/test_commands.py",
     ]
-    options = ["-q", "-m", "not sglang", "--ignore", "tests/checker/test_triton.py", "-p", "no:cacheprovider"]
+    options = ["-q", "-m", "not sglang", "-p", "no:cacheprovider"]
     options += ["--basetemp", str(tmp_path / "t")]
     status, output = at_floors("-m", "pytest", *options, *tests)
     assert status == 0, output[-8000:]

@@ -56,9 +56,10 @@ def test_every_command_in_the_manual_has_only_options_that_exist():
     assert len(found) > 10
     for _, name, *arguments in (words for words in found if not words[1].startswith("-")):
         assert name in group.commands
-        options = {
-            option for parameter in group.commands[name].params for option in parameter.opts + parameter.secondary_opts
-        }
+        command = group.commands[name]
+        if hasattr(command, "commands"):
+            command = command.commands[arguments[0]]
+        options = {option for parameter in command.params for option in parameter.opts + parameter.secondary_opts}
         own = arguments[: arguments.index("--")] if "--" in arguments else arguments
         assert {word.partition("=")[0] for word in own if re.match("--?[a-z]", word)} <= options | {"--help"}, (
             name,

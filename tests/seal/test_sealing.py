@@ -10,6 +10,7 @@ from torch import nn
 from tests.seal.helpers import assert_proved, causes, errors, flipped
 from tests.verify import engine
 from weighbridge.checker import BadInput, WeightChecker, sealing
+from weighbridge.checker.model.seal import passes, values
 from weighbridge.checker.verify import manifest_of_checkpoint
 
 FP8 = torch.float8_e4m3fn
@@ -234,6 +235,25 @@ def test_seal_keeps_neither_the_old_weights_nor_the_model_alive():
     assert layer() is None
 
 
+@pytest.mark.parametrize("most_sums", [1, passes.MOST_SUMS], ids=["a batch for each", "one batch"])
+def test_module_that_cannot_be_sealed_costs_the_others_nothing(most_sums, manifest, monkeypatch, caplog):
+    def sample(weight, turn):
+        if len(weight.tensors["weight"].tensor) == 256:
+            raise RuntimeError("out of memory")
+        return whole(weight, turn)
+
+    whole, model = values.sample, make()
+    monkeypatch.setattr(values, "sample", sample)
+    monkeypatch.setattr(passes, "MOST_SUMS", most_sums)
+    reference = manifest(model)
+    with sealing(model):
+        shuffle(model[1])
+    assert [record.getMessage() for record in caplog.records] == ["Weighbridge could not seal 0"]
+    report = WeightChecker(model).verify(reference)
+    assert_proved(report)
+    assert report.bytes_sealed == model[1].weight.nbytes
+
+
 def test_only_a_module_can_be_sealed():
     with pytest.raises(BadInput, match="a dict is not an nn"), sealing({}):
         pass
@@ -264,3 +284,17 @@ def test_product_that_is_scratch_does_not_excuse_the_weight(manifest):
         move_to_helper(model[0])
         model[0].partial_sums = torch.zeros(64, 64)
     assert ("0.weight", "changed") in errors(WeightChecker(model, scratch=["partial_sums"]).verify(other))
+
+
+@pytest.mark.parametrize("step", [shuffle, tile, quantise, quantise_and_shuffle])
+def test_nan_that_went_into_the_step_is_found_against_a_manifest_that_notes_none(step, manifest):
+    model = make()
+    model[1].weight[300, 7] = torch.nan
+    reference = manifest(model)
+    reference.flaws = None  # As in the first release's.
+    with sealing(model):
+        for layer in model:
+            step(layer)
+
+    report = WeightChecker(model).verify(reference)
+    assert {(one.tensor[:8], one.cause.value) for one in report.findings} == {("1.weight", "non_finite")}

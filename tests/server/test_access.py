@@ -18,18 +18,22 @@ from tests.support.daemon import Daemon
 from weighbridge.server.access import Access, Right
 from weighbridge.server.config import Address, Config
 from weighbridge.server.errors import SetupError
-from weighbridge.v1 import agent_pb2, checker_pb2, tensorcast_pb2
+from weighbridge.v1 import agent_pb2, checker_pb2, fleet_pb2, tensorcast_pb2
 
 TOKENS = {right: f"secret-{right}-0123456789" for right in Right}
 CHECKER = "/weighbridge.v1.WeightCheckerService/"
+FLEET = "/weighbridge.v1.FleetService/"
 NEEDS = {
+    **{FLEET + method: "write" for method in ("AddGuard", "RemoveGuard", "DismissIncident")},
+    **{FLEET + method: "quarantine" for method in ("Quarantine", "Release")},
+    FLEET + "Repair": "reset",
     **{CHECKER + method: "write" for method in ("Snapshot", "DropSnapshot", "PublishManifest")},
     **{CHECKER + method: "reset" for method in ("ResetTensors", "Restore")},
     "/weighbridge.v1.AgentService/Attach": "attach",
 }
 METHODS = [
     f"/{service.full_name}/{method.name}"
-    for module in (checker_pb2, agent_pb2, tensorcast_pb2)
+    for module in (checker_pb2, fleet_pb2, agent_pb2, tensorcast_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
     if method.name != "Run"

@@ -1,5 +1,6 @@
 """The example alert rules, evaluated by Prometheus' own promtool."""
 
+import json
 import subprocess
 from pathlib import Path
 
@@ -21,6 +22,13 @@ HEALTHY = {
     f"weighbridge_last_good_check_age_seconds{{{ENGINE}}}": "0+60x20",
     f"weighbridge_engine_ranks{{{ENGINE}}}": "8x20",
     f"weighbridge_engine_ranks_connected{{{ENGINE}}}": "8x18 7x1",  # A rank is dialling again.
+    f"weighbridge_engine_guarded{{{ENGINE}}}": "1x20",
+    f"weighbridge_engine_verified{{{ENGINE}}}": "1x18 0x1",  # An update is being verified.
+    f"weighbridge_unverified_updates_total{{{ENGINE}}}": "2x20",
+    f"weighbridge_engine_lag_seconds{{{ENGINE}}}": "0x19 20",
+    f"weighbridge_engine_quarantined{{{ENGINE}}}": "0x18 1x1",
+    f'weighbridge_repairs_total{{{ENGINE},outcome="repaired"}}': "0x9 1x10",
+    "weighbridge_webhook_backlog": "0x19 1",
     "weighbridge_store_failures_total": "3x20",
     'up{job="weighbridge"}': "1x20",
 }
@@ -30,6 +38,12 @@ TROUBLE = {
     "EnginePoisoned": (f"weighbridge_engine_poisoned{{{ENGINE}}}", "0x5 1x14"),
     "NoRecentGoodCheck": (f"weighbridge_last_good_check_age_seconds{{{ENGINE}}}", "3000+60x20"),
     "RanksMissing": (f"weighbridge_engine_ranks_connected{{{ENGINE}}}", "8x9 7x10"),
+    "GuardedButUnverified": (f"weighbridge_engine_verified{{{ENGINE}}}", "1x2 0x17"),
+    "UpdatesUnverified": (f"weighbridge_unverified_updates_total{{{ENGINE}}}", "2x9 9x10"),
+    "EngineLagging": (f"weighbridge_engine_lag_seconds{{{ENGINE}}}", "0+20x20"),
+    "LongQuarantine": (f"weighbridge_engine_quarantined{{{ENGINE}}}", "0x5 1x14"),
+    "RepairNeedsHelp": (f'weighbridge_repairs_total{{{ENGINE},outcome="resend"}}', "0x9 1x10"),
+    "WebhookBehind": ("weighbridge_webhook_backlog", "0x5 3x14"),
     "StoreFailing": ("weighbridge_store_failures_total", "3x18 4x1"),
     "DaemonDown": ('up{job="weighbridge"}', "1x15 0x4"),
 }
@@ -52,4 +66,13 @@ def test_each_trouble_fires_its_alert_and_no_other(alert, tmp_path):
     (tmp_path / "case.yaml").write_text(yaml.safe_dump({"rule_files": [str(RULES)], "tests": [case]}))
     command = [tool("promtool"), "test", "rules", tmp_path / "case.yaml"]
     ran = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+
+
+def test_each_query_of_the_dashboard_parses(tmp_path):
+    panels = json.loads(RULES.with_name("dashboard.json").read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+    rules = [{"record": f"query_{number}", "expr": query} for number, query in enumerate(queries)]
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump({"groups": [{"name": "dashboard", "rules": rules}]}))
+    ran = subprocess.run([tool("promtool"), "check", "rules", tmp_path / "rules.yaml"], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr

@@ -56,8 +56,10 @@ def test_alert_rules_and_the_manual_name_the_metrics_that_are_served(daemon, api
     assert samples["weighbridge_engine_ranks_connected", awkward] == 1
     api.ListEngines()
     served = {key[0] for key in metrics(daemon) if key[0].startswith("weighbridge_")}
+    served |= {"weighbridge_engine_coverage_ratio", "weighbridge_engine_lag_versions"}  # No sample until a verify.
     rules = yaml.safe_load((ROOT / "deploy/alerts.yaml").read_text())["groups"][0]["rules"]
     assert set(re.findall(r"weighbridge_\w+", " ".join(rule["expr"] for rule in rules))) < served
+    assert set(re.findall(r"weighbridge_\w+", (ROOT / "deploy/dashboard.json").read_text())) < served
     assert set(re.findall(r"weighbridge_\w+", MANUAL)) == served
 
 

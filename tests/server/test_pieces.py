@@ -17,6 +17,9 @@ from weighbridge.server.fleet.engine import Engine
 from weighbridge.server.fleet.link import Link
 from weighbridge.server.fleet.registry import Registry
 from weighbridge.server.fleet.selector import Selector
+from weighbridge.server.incidents.coverage import Check, Kind, Result
+from weighbridge.server.incidents.incidents import Incidents
+from weighbridge.server.incidents.runs import Runs
 from weighbridge.server.judging.sharing import Memo, Room
 from weighbridge.server.judging.wire import MAX_REPORT_BYTES, to_message
 from weighbridge.server.paths import AllowedPaths
@@ -92,7 +95,7 @@ def test_command_that_is_withdrawn_in_time_is_never_sent():
 
 
 def test_daemon_that_was_frozen_does_not_take_a_live_rank_for_a_silent_one(tmp_path, monkeypatch):
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, monotonic_ns=lambda: 0)
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, monotonic_ns=lambda: 0, time=lambda: clock.now)
     for module in ("engine", "link", "registry"):
         monkeypatch.setattr(f"weighbridge.server.fleet.{module}.time", clock)
 
@@ -118,17 +121,21 @@ def test_daemon_that_was_frozen_does_not_take_a_live_rank_for_a_silent_one(tmp_p
 def test_slow_reader_of_a_watch_loses_no_alarm_and_holds_little(tmp_path):
     async def main():
         store = Store(tmp_path, keep_records=1000, keep_manifests=1)
-        feed = Feed(Parts(None, store, None, 1), "ci", Engine(agent_pb2.Hello(engine="policy")))
-        await feed.post(pb.WATCH_TRIGGER_SCRUB, report_pb2.Report(verdict=FAIL, groups=[{}]))
+        registry, runs, engine = Registry(store, forget_after=600), Runs(store), Engine(agent_pb2.Hello(engine="a"))
+        incidents = Incidents(store, registry, runs, None)
+        feed, check = Feed(Parts(registry, store, None, runs, incidents, 1), "ci", engine), Check(Kind.SCRUB, 1, None)
+        await feed.post(pb.WATCH_TRIGGER_SCRUB, Result(report_pb2.Report(verdict=FAIL, groups=[{}]), check))
         for trigger, verdict, times in (("UPDATE", INCONCLUSIVE, 2 * MAX_UNREAD), ("SCRUB", PASS, 1000)):
             for _ in range(times):
-                await feed.post(getattr(pb, f"WATCH_TRIGGER_{trigger}"), report_pb2.Report(verdict=verdict))
+                result = Result(report_pb2.Report(verdict=verdict), check)
+                await feed.post(getattr(pb, f"WATCH_TRIGGER_{trigger}"), result)
         feed.end(Refusal(None, "over"))
         read = []
         with pytest.raises(Refusal):
             while True:
                 read.append((await feed.next()).report)
         stored = await store.records(engine="", kind="watch", before_id=0, limit=1000)
+        await incidents.close()
         await store.close()
         return read, stored
 

@@ -238,7 +238,7 @@ def test_health_and_reflection_cover_every_service(api):
     request = reflection_pb2.ServerReflectionRequest(list_services="")
     (reply,) = reflection_pb2_grpc.ServerReflectionStub(api.channel).ServerReflectionInfo(iter([request]))
     ours = {service.name for service in reply.list_services_response.service if "weighbridge" in service.name}
-    assert ours == {f"weighbridge.v1.{name}Service" for name in ("WeightChecker", "Agent", "TensorCast")}
+    assert ours == {f"weighbridge.v1.{name}Service" for name in ("WeightChecker", "Agent", "Fleet", "TensorCast")}
     for service in ("", *ours):
         health = health_pb2_grpc.HealthStub(api.channel).Check(health_pb2.HealthCheckRequest(service=service))
         assert health.status == health_pb2.HealthCheckResponse.SERVING

@@ -130,7 +130,7 @@ def test_store_of_version_1_opens(tmp_path):
         assert (await store.reset("policy", "r")).state is ResetState.PENDING
         assert await store.manifest("run", "1") == StoredManifest("1", "digest", b"body")
         assert await store.ranks() == [StoredRank(Hello(engine="policy", world_size=1), 2)]
-        assert await store.latest_checks("policy") == (True, None)
+        assert await store.latest_checks("policy") == (2, None)
         assert await store.add(check(PASS)) == 5
 
     on_store(tmp_path, work)

@@ -51,7 +51,8 @@ def test_stuck_worker_makes_a_verify_inconclusive_in_time_and_stalls_no_compare(
     for worker in workers:
         worker.suspend()
     try:
-        call = api.later.Verify(engine=name, manifest=manifest, timeout=2 * SHORT)
+        # With the same options, the first verdict would serve again.
+        call = api.later.Verify(engine=name, manifest=manifest, allow_unmapped=True, timeout=2 * SHORT)
         assert api.compare(name).verdict == PASS
         report = call.result().report
     finally:

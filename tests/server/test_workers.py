@@ -227,7 +227,8 @@ def test_a_stuck_judge_is_replaced_at_the_time_limit(tmp_path, start_ranks):
         (judge,) = psutil.Process(daemon.pid).children()
         judge.suspend()
         with refused("RESOURCE_EXHAUSTED", "8 s (--judge-timeout)"):
-            api.Verify(engine="policy", manifest=manifest)
+            # With the same options, the first verdict would serve again.
+            api.Verify(engine="policy", manifest=manifest, allow_unmapped=True)
         assert not judge.is_running()
         assert api.Verify(engine="policy", manifest=manifest).report.verdict == PASS
 

@@ -40,10 +40,13 @@ class Servers:
         self._started = {}
         self.checkpoint = functools.cache(self._make_checkpoint)
 
-    def __getitem__(self, name):
+    def start(self, name):
         if name not in self._started:
             self._started[name] = self._start(name, **SERVERS[name])
-        server = self._started[name].wait_until_ready()
+        return self._started[name]
+
+    def __getitem__(self, name):
+        server = self.start(name).wait_until_ready()
         if name != "no_daemon":
             eventually(lambda: self._is_attached(server.name))
         return server
@@ -51,7 +54,7 @@ class Servers:
     def _start(self, name, checkpoint, ranks=1, args=(), env=None, release=None):
         checkpoint = self.checkpoint(checkpoint)
         attach = {"WEIGHBRIDGE_ADDRESS": self._daemon.address, "WEIGHBRIDGE_ENGINE": name}
-        env = attach | {"WEIGHBRIDGE_ALLOW_RESET": "1"} | (env or {})
+        env = attach | {"WEIGHBRIDGE_ALLOW_RESET": "1", "WEIGHBRIDGE_LABELS": f"server={name}"} | (env or {})
         args = [arg.replace("{checkpoint}", str(checkpoint)) for arg in args]
         folder = self._folder / name
         server = SGLangServer.start(name, checkpoint, folder, ranks=ranks, args=args, env=env, release=release)

@@ -5,14 +5,23 @@ import json
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 OVERRIDES = {"rms_norm_eps": 1e-4, "rope_scaling": YARN}
 DROP_IN = {"WEIGHBRIDGE": "1"}
+WATCHDOG_SECONDS = 6
+SPAWNED = {"TEST_START_METHOD": "spawn"}
+"""As SGLang does it. The other servers fork their ranks, which saves each an import of SGLang."""
+ROUTED = {"checkpoint": "qwen3", "env": {"WEIGHBRIDGE_ALLOW_QUARANTINE": "1", "WEIGHBRIDGE_LABELS": "pool=routed"}}
 SERVERS = {
-    "smollm": {"checkpoint": "smollm", "env": DROP_IN},
+    "smollm": {"checkpoint": "smollm", "env": DROP_IN | SPAWNED},
     "deepseek": {"checkpoint": "deepseek_v3", "env": DROP_IN},
     "fp8": {"checkpoint": "fp8", "env": DROP_IN | {"TEST_FP8": "float32"}},
     "ue8m0": {"checkpoint": "fp8", "env": DROP_IN | {"TEST_FP8": "ue8m0"}},
     "online_fp8": {"checkpoint": "llama", "args": ["--quantization", "fp8"], "env": {"TEST_FP8": "online"}},
     # This one keeps SGLang's own checker behind /weights_checker.
-    "qwen3_tp2": {"checkpoint": "qwen3", "ranks": 2, "args": ["--tp", "2"]},
+    "qwen3_tp2": {
+        "checkpoint": "qwen3",
+        "ranks": 2,
+        "args": ["--tp", "2"],
+    },
+    "watchdog": {"checkpoint": "qwen3", "ranks": 2, "args": ["--tp", "2", "--watchdog-timeout", str(WATCHDOG_SECONDS)]},
     "overridden": {"checkpoint": "qwen3", "args": ["--json-model-override-args", json.dumps(OVERRIDES)]},
     "qwen3_moe": {"checkpoint": "qwen3_moe", "env": DROP_IN},
     "no_daemon": {
@@ -44,14 +53,23 @@ SERVERS = {
         ],
         "env": DROP_IN | {"TEST_DRAFT": "1"},
     },
-    "0.5.12": {"checkpoint": "qwen3_moe", "release": "0.5.12", "ranks": 2, "args": ["--tp", "2"], "env": DROP_IN},
-    "0.5.16": {"checkpoint": "deepseek_v3", "release": "0.5.16", "env": DROP_IN},
+    "routed_a": ROUTED,
+    "routed_b": ROUTED,
+    "0.5.12": {
+        "checkpoint": "qwen3_moe",
+        "release": "0.5.12",
+        "ranks": 2,
+        "args": ["--tp", "2"],
+        "env": DROP_IN | SPAWNED,
+    },
+    "verl": {"checkpoint": "fp8", "release": "0.5.12", "env": DROP_IN | {"TEST_FP8": "float32"}},
+    "0.5.16": {"checkpoint": "deepseek_v3", "release": "0.5.16", "env": DROP_IN | SPAWNED},
 }
 # Servers of their own for the mutation test, whose counts must not depend on what other tests have done.
 MUTATED = {f"mutated_{name}": SERVERS[name] for name in ("overridden", "qwen3_moe", "deepseek", "fp8", "lora")}
 SERVERS |= MUTATED
 # A test that needs only these runs on a second worker.
-APART = {"smollm", "deepseek", "fp8", "ue8m0", "online_fp8", "0.5.16", *MUTATED}
+APART = {"smollm", "deepseek", "fp8", "ue8m0", "online_fp8", "verl", "0.5.16", *MUTATED}
 
 
 def servers_of(item):

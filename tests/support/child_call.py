@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def call_in_child(entry, environment, function, args, timeout):
+def call_in_child(entry, environment, function, args, timeout, prefix=()):
     """`entry` is a module whose main calls `answer`, and `function` is at a module's top level."""
     import torch
 
@@ -19,7 +19,7 @@ def call_in_child(entry, environment, function, args, timeout):
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder) / "exchange"
         torch.save(args, exchange)
-        command = [sys.executable, "-m", entry, module, function.__name__, str(exchange)]
+        command = [*prefix, sys.executable, "-m", entry, module, function.__name__, str(exchange)]
         child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
         if child.returncode:
             raise RuntimeError(f"{function.__name__} failed in {entry}:\n{child.stderr[-6000:]}")

@@ -1,5 +1,6 @@
 """Checkpoints for the real servers: SmolLM2, and tiny random models that transformers builds and saves."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -26,6 +27,7 @@ COMMON = {
 }
 ARCHITECTURES = {
     "llama": {"num_key_value_heads": 2, "head_dim": 64},
+    "qwen2": {"num_key_value_heads": 2, "head_dim": 32},
     "qwen3": {"num_key_value_heads": 2, "head_dim": 64},
     "qwen3_moe": {
         "num_key_value_heads": 2,
@@ -62,10 +64,17 @@ ARCHITECTURES = {
 }
 
 
+@functools.cache
 def smollm():
-    from huggingface_hub import snapshot_download
+    """By the names of its files, since not every mirror of the hub lists a repository."""
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "merges.txt", "model.safetensors"]))
+    stems = ("config", "generation_config", "special_tokens_map", "tokenizer", "tokenizer_config", "vocab")
+    paths = [
+        hf_hub_download(SMOLLM, name)
+        for name in (*(f"{stem}.json" for stem in stems), "merges.txt", "model.safetensors")
+    ]
+    return Path(paths[0]).parent
 
 
 def tiny(model_type, folder, seed=0, **changes):

@@ -12,6 +12,7 @@ has imported torch, so only the first one is slow to start.
 
 import multiprocessing
 import os
+import tempfile
 import traceback
 
 WIDTH = 64
@@ -33,6 +34,7 @@ def toy_model(seed=0):
 
 def _serve(pipe, address, name, seed, environment, options):
     os.environ.update(environment)
+    tempfile.tempdir = None  # The server that forked this process had settled on one.
     import torch
 
     from weighbridge.agent import attach

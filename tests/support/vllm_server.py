@@ -62,6 +62,9 @@ class VLLMServer:
     def log(self):
         return (self.folder / "log").read_text(errors="replace")
 
+    def health(self, route="/health"):
+        return self._http.get(route).status_code
+
     def post(self, route, **body):
         return self._http.post(route, json=body)
 

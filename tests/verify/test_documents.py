@@ -46,6 +46,14 @@ def test_a_version_1_document_is_written_back_byte_for_byte(name):
     assert form(opened(name).to_document()) == form((SAMPLES / name).read_bytes())
 
 
+def test_a_version_2_manifest_keeps_its_senders_faults_and_its_merged_weights():
+    manifest = opened("v2.manifest")
+    assert [(fault.tensor, fault.cause) for fault in manifest.faults] == [("w", Cause.SCALE_CHANGED), ("x", None)]
+    assert manifest.merged(0).catalogue.names == ["w"]
+    assert manifest.merged(0).entry("w").sums[0] != manifest.entry("w").sums[0]
+    assert inflated(manifest.to_document())[::2] == inflated((SAMPLES / "v2.manifest").read_bytes())[::2]
+
+
 def test_a_snapshot_is_written_as_version_1_wrote_it():
     model = torch.nn.Module()
     model.register_parameter("é层", torch.nn.Parameter(torch.arange(12.0).view(3, 4)))

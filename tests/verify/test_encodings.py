@@ -105,7 +105,7 @@ def quantised_online(tensors, per_channel, **layout):
 
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_online_fp8_passes_within_rounding(per_channel, tmp_path, monkeypatch):
-    monkeypatch.setattr("weighbridge.checker.verify.surveying.by_value.CHUNK_ELEMENTS", 3000)
+    monkeypatch.setattr("weighbridge.checker.verify.surveying.matching.by_value.CHUNK_ELEMENTS", 3000)
     report = verify(quantised_online(weights(), per_channel, tp=2), saved(weights(), tmp_path), values=True)
     assert_fully_verified(report)
     assert any("within rounding" in note for note in report.notes)

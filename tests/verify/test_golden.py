@@ -15,6 +15,8 @@ from tests.checker.running import run_case
 from tests.verify.engine import block_fp8, engine, saved, surveys, weights
 from weighbridge.checker.verify import manifest_of_checkpoint
 
+pytestmark = pytest.mark.slow
+
 GOLDEN = Path(__file__).with_name("samples") / "golden.json"
 ENGINES = {
     "dense": ({}, {"tp": 4, "pp": 2}),

@@ -105,6 +105,25 @@ def test_file_outside_the_index_is_left_out_and_tensor_outside_it_is_kept(folder
     assert len(manifest.notes) == 2
 
 
+@pytest.mark.parametrize("case", ["no shards", "some shards", "other names"])
+def test_stale_index_beside_a_single_file_is_passed_over_with_a_note(case, folder):
+    save_file({"a": A + 1}, folder / "model.safetensors")
+    for shard in SHARDS[case == "some shards" :]:
+        (folder / shard).unlink()
+    if case == "other names":
+        index(folder, {"a": "model.safetensors", "b": "model.safetensors"})
+    manifest = manifest_of_checkpoint(folder)
+    assert (manifest.catalogue.names, sum_of(manifest, "a", A)) == (["a"], fingerprint(A + 1))
+    assert f"{INDEX} is stale" in manifest.notes[0]
+
+
+def test_single_file_that_the_index_lists_does_not_excuse_a_missing_shard(folder):
+    (folder / SHARDS[0]).rename(folder / "model.safetensors")
+    index(folder, {"a": "model.safetensors", "b": "absent.safetensors"})
+    with pytest.raises(BadInput, match=r"absent\.safetensors is missing"):
+        manifest_of_checkpoint(folder)
+
+
 @pytest.mark.parametrize("indexed", [True, False])
 def test_missing_shard_is_named(indexed, folder):
     (folder / SHARDS[1]).unlink()
@@ -304,7 +323,7 @@ def test_header_that_inflates_without_bound_is_refused(monkeypatch):
 def test_newer_format_asks_for_an_upgrade(reader):
     kind = {Manifest: "manifest", Survey: "survey", SurveyPlan: "survey plan"}[reader]
     with pytest.raises(BadInput, match="upgrade"):
-        reader.from_document(envelope.pack(kind, 2, {}))
+        reader.from_document(envelope.pack(kind, 3 if reader is Manifest else 2, {}))
 
 
 def test_version_1_documents_still_mean_the_same():

@@ -11,7 +11,7 @@ from weighbridge.checker.report import Cause, Verdict
 from weighbridge.checker.verify import SurveyPlan, judge, manifest_of_checkpoint, survey
 from weighbridge.checker.verify.judging.against_received import add_gaps
 from weighbridge.checker.verify.reference.received import Received, join
-from weighbridge.checker.verify.surveying.ledger import Ledger
+from weighbridge.checker.verify.surveying.loads.ledger import Ledger
 
 NAMES = [f"layers.{layer}.mlp.{name}.weight" for layer in range(3) for name in ("fc1", "fc2")]
 

@@ -8,7 +8,7 @@ from tests.sglang.helpers import engine_of, errors, eventually
 from tests.support import sglang_checkpoints as checkpoints
 from tests.vllm.common import DROPPED, OnEveryServer, assert_proved, named
 from weighbridge.checker.verify import manifest_of_checkpoint, resolve_checkpoint
-from weighbridge.client import InvalidArgument, Verdict
+from weighbridge.client import Verdict
 from weighbridge.v1 import checker_pb2, report_pb2
 
 SERVER = {"model": "qwen3", "args": ["--enable-lora", "--max-lora-rank", "8"], "env": {"WEIGHBRIDGE": "1"}}
@@ -131,11 +131,13 @@ def test_an_adapter_is_checked_on_the_host_and_in_its_slot(server, client, versi
     client.snapshot(server.name)
     server.generate("x")
     assert (report := client.compare(server.name)).ok, str(report)
-    assert_proved(client.verify(server.name, checkpoint=versions[0]))
-    with pytest.raises(InvalidArgument, match="vLLM's adapters"):
-        client.verify(server.name, checkpoint=versions[0], adapters={"x": folder / "lora"})
+    assert_proved(report := client.verify(server.name, checkpoint=versions[0]))
+    assert any("adapter x was held against" in note for note in report.notes)
+    other = {"x": checkpoints.lora_adapter(folder / "other", seed=1)}
+    assert len(named(client.verify(server.name, checkpoint=versions[0], adapters=other))) == 4
     with server.flipped(lambda model: model.model.layers[1].self_attn.o_proj.lora_b_stacked[0]):
         findings = client.compare(server.name).findings
+        assert named(client.verify(server.name, checkpoint=versions[0])) == {"model.layers.1.self_attn.o_proj.lora_B"}
     assert [(one.model, one.tensor) for one in findings] == [
         ("lora:x", "model.layers.1.self_attn.o_proj.lora_b_stacked.0")
     ]

@@ -1,7 +1,12 @@
 """`vllm.LLM` in the caller's own process, as colocated trainers run it, and the plugin's refusals."""
 
+import itertools
+import json
 import os
 import sys
+
+import torch
+from safetensors.torch import load_file, save_file
 
 from tests.support import sglang_checkpoints as checkpoints
 from tests.support.vllm_process import call_with_vllm
@@ -41,8 +46,6 @@ def test_the_plugin_costs_nothing_when_off_and_refuses_a_release_that_it_cannot_
 def with_a_draft_and_a_packing_step(target, draft):
     """The step stands in for a GPU's: it reverses the rows of each linear weight."""
     os.environ |= {"WEIGHBRIDGE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    import torch
-    from safetensors.torch import load_file
     from vllm import LLM
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 
@@ -78,6 +81,46 @@ def with_a_draft_and_a_packing_step(target, draft):
     llm.apply_model(lambda model: model.load_weights([(name, load_file(f"{draft}/model.safetensors")[name])]))
     seen["written directly"] = verdict(draft)
     return seen
+
+
+def with_kv_scales(checkpoint, other):
+    """No layer is quantised but the cache, since FP8 products need a GPU."""
+    os.environ |= {"WEIGHBRIDGE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    from vllm import LLM
+
+    from weighbridge.agent.vllm.hooks import Rank
+
+    options = {"compilation_config": {"custom_ops": ["none"]}, "max_model_len": 256, "kv_cache_memory_bytes": 64 << 20}
+    llm = LLM(checkpoint, enforce_eager=True, kv_cache_dtype="fp8", **options)
+    checker = Rank.latest.session.checker
+    reports = [checker.verify(checkpoint), checker.verify(other)]
+    llm.apply_model(lambda model: setattr(model.model.layers[0].self_attn.attn, "_v_scale_float", 1.0))
+    reports.append(checker.verify(checkpoint))
+    errors = [{one.tensor for one in report.findings if one.severity.name == "ERROR"} for report in reports]
+    return [(report.verdict.name, own, str(report)) for report, own in zip(reports, errors, strict=True)]
+
+
+def test_kv_scales_are_held_against_the_checkpoints(tmp_path):
+    folders = []
+    for last in (0.25, 0.5):
+        folder = checkpoints.tiny("qwen3", tmp_path / str(last))
+        tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+        ignored = [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]
+        config["quantization_config"] = {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "ignored_layers": ignored,
+        }
+        for name, scale in zip(itertools.product("01", "kv"), (0.02, 0.03, 0.04, last), strict=True):
+            tensors["model.layers.{0}.self_attn.{1}_proj.{1}_scale".format(*name)] = torch.tensor(scale)
+        save_file(tensors, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config))
+        folders.append(str(folder))
+
+    right, other, stale = call_with_vllm(with_kv_scales, *folders)
+    assert right[:2] == ("PASS", set()), right[2]
+    assert other[:2] == ("FAIL", {"model.layers.1.self_attn.v_proj.v_scale"})
+    assert stale[:2] == ("FAIL", {"model.layers.0.self_attn.attn._v_scale"})
 
 
 def test_packed_weights_are_proved_through_the_seal_and_a_draft_is_checked(tmp_path):

@@ -14,6 +14,7 @@ from weighbridge.checker.checker import DEFAULT
 from weighbridge.checker.fingerprint.tensors import Piece, fingerprints
 from weighbridge.checker.hints import Hints
 from weighbridge.checker.names import Patterns, layer_of
+from weighbridge.checker.pauses import at_once
 from weighbridge.checker.report import Cause, Finding, Report
 
 Slot = tuple[str, str, str]
@@ -43,8 +44,9 @@ class SlotCheckingChecker(WeightChecker):
 
     def snapshot(self, name: str = DEFAULT, **options: Any) -> Snapshot:
         taken = super().snapshot(name, **options)
-        slots = dict(self._slots(options.get("skip", ()), options.get("models")))
-        self._slot_sums[name] = dict(zip(slots, fingerprints(map(Piece, slots.values())), strict=True))
+        with at_once():
+            slots = dict(self._slots(options.get("skip", ()), options.get("models")))
+            self._slot_sums[name] = dict(zip(slots, fingerprints(map(Piece, slots.values())), strict=True))
         return taken
 
     def drop(self, name: str = DEFAULT) -> None:
@@ -53,7 +55,11 @@ class SlotCheckingChecker(WeightChecker):
 
     def compare(self, name: str = DEFAULT, **options: Any) -> Report:
         report = super().compare(name, **options)
-        before = self._slot_sums[name]
+        with at_once():
+            self._compare_slots(report, self._slot_sums[name], options)
+        return report
+
+    def _compare_slots(self, report: Report, before: dict[Slot, int], options: dict[str, Any]) -> None:
         now = self._slots(options.get("skip", ()), options.get("models"))
         slots = {slot: tensor for slot, tensor in now if slot in before}
         for (slot, tensor), value in zip(slots.items(), fingerprints(map(Piece, slots.values())), strict=True):
@@ -66,7 +72,6 @@ class SlotCheckingChecker(WeightChecker):
                 report.findings.append(
                     Finding(tensor_name, cause, detail=detail, model=model, layer=layer_of(tensor_name))
                 )
-        return report
 
     def _slots(self, skip: Iterable[str], models: Collection[str] | None) -> Iterator[tuple[Slot, torch.Tensor]]:
         skipped = Patterns((*self._always_skipped, *skip))

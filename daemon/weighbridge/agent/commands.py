@@ -1,5 +1,6 @@
 """Carries out the daemon's commands on one rank."""
 
+import functools
 import logging
 import time
 from collections.abc import Iterator
@@ -7,11 +8,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
-from weighbridge.agent.base import Engine, Identity, Lifecycle
+from weighbridge.agent.base import MAX_VERSION_LENGTH, Engine, Identity, Lifecycle
 from weighbridge.agent.received import Arrivals
 from weighbridge.agent.reload_tests import ReloadTests
 from weighbridge.checker.errors import BadInput, NoRoom, NoSuchSnapshot, WrongState
+from weighbridge.checker.pauses import aside
 from weighbridge.checker.report import TARGET
+from weighbridge.client.text import bounded, plain
 from weighbridge.v1 import agent_pb2, checker_pb2
 
 if TYPE_CHECKING:
@@ -58,7 +61,7 @@ class Commands:
         self._reload_tests = ReloadTests()
         self.arrivals = Arrivals(checker.models().get(TARGET), lifecycle)
         self.write_count = 0
-        """Resets and restores so far, from any caller."""
+        """Resets, restores and repairs so far, from any caller."""
 
     def run(self, command: agent_pb2.Command) -> agent_pb2.CommandResult:
         """Never raises: a failed check must not take the engine down."""
@@ -66,12 +69,12 @@ class Commands:
         try:
             result = self._dispatch(command)
         except Refusal as refusal:
-            result = _error(refusal.code, str(refusal))
+            result = failure(refusal.code, str(refusal))
         except tuple(_CODES) as error:
-            result = _error(next(code for kind, code in _CODES.items() if isinstance(error, kind)), str(error))
+            result = failure(next(code for kind, code in _CODES.items() if isinstance(error, kind)), str(error))
         except Exception as error:
             _log.exception("Weighbridge's %s command failed", command.WhichOneof("action"))
-            result = _error("INTERNAL", f"{type(error).__name__}: {error}")
+            result = failure("INTERNAL", f"{type(error).__name__}: {error}")
         result.id = command.id
         result.seconds = time.perf_counter() - started
         return result
@@ -82,8 +85,10 @@ class Commands:
         return agent_pb2.RankStatus(
             state=checker_pb2.RANK_STATE_ASLEEP if life.asleep else state,
             poisoned_snapshot=self._checker.poisoned or "",
-            weight_version=life.weight_version,
+            weight_version=_short_version(life.weight_version),
             update_count=life.update_count,
+            write_count=self.write_count,
+            wake_count=life.wake_count,
             copy=life.copy,
             rearrangement_count=life.rearrangement_count,
             unversioned_update=life.unversioned_update,
@@ -134,6 +139,8 @@ class Commands:
                 return agent_pb2.CommandResult(written=self._reset(command.reset_tensors))
             case "restore":
                 return agent_pb2.CommandResult(written=self._restore(command.restore))
+            case "repair":
+                return agent_pb2.CommandResult(repaired=self._repair(command.repair))
             case "compare":
                 return agent_pb2.CommandResult(report=self._compare(command.compare))
             case "survey":
@@ -187,6 +194,20 @@ class Commands:
         self._lifecycle.roll_back_to(self._origin(name)[1])
         return agent_pb2.Written(tensors=written.tensors, bytes=written.bytes)
 
+    def _repair(self, command: agent_pb2.RepairCommand) -> agent_pb2.Repaired:
+        from weighbridge.agent.recovery.repair import plan
+
+        self._require_consent()
+        self.reach_weights()
+        if obstacle := self._engine.write_obstacle():
+            raise Refusal("FAILED_PRECONDITION", obstacle)
+        repair = plan(self._checker, self._engine, self._lifecycle, lambda name: self._origin(name)[1], command)
+        if not command.dry_run:
+            with self.overwriting():  # Also on a rank with nothing to write, whose cache the others' faults spoiled.
+                self._reload_tests.repaired()
+                repair.write()
+        return agent_pb2.Repaired(tensors=map(plain, repair.sizes), bytes=sum(repair.sizes.values()))
+
     def _compare(self, request: checker_pb2.CompareRequest) -> bytes:
         self.reach_weights()
         name = request.snapshot or DEFAULT_SNAPSHOT
@@ -206,9 +227,12 @@ class Commands:
 
         self.reach_weights()
         self._checker.clear_poison()  # So that an engine which passes is not listed as poisoned.
-        result = survey(self._checker, SurveyPlan.from_document(command.plan))
+        with aside():
+            plan = SurveyPlan.from_document(command.plan)
+        result = survey(self._checker, plan)
         result.report.findings += self._engine.warnings()
-        document: bytes = result.to_document()
+        with aside():
+            document: bytes = result.to_document()
         return document
 
     def _require_consent(self) -> None:
@@ -230,5 +254,12 @@ class Commands:
         )
 
 
-def _error(code: str, message: str) -> agent_pb2.CommandResult:
-    return agent_pb2.CommandResult(error=checker_pb2.CommandError(code=code, message=message))
+@functools.lru_cache(maxsize=1)
+def _short_version(version: str) -> str:
+    return bounded(version, MAX_VERSION_LENGTH)
+
+
+def failure(code: str, message: str) -> agent_pb2.CommandResult:
+    return agent_pb2.CommandResult(
+        error=checker_pb2.CommandError(code=code, message=message.encode(errors="backslashreplace").decode())
+    )

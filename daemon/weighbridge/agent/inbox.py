@@ -17,6 +17,16 @@ class Queued:
     command: agent_pb2.Command
     reply: Reply
     """Answers on the stream that brought the command, and on no later one: ids are unique only within a stream."""
+    withdrawn: bool = False
+    """It was cancelled after it had started, or its stream has ended."""
+
+    @property
+    def is_late(self) -> bool:
+        return self.command.deadline_ns <= time.monotonic_ns()
+
+    @property
+    def lacks_lease(self) -> bool:
+        return 0 < self.command.lease_ns <= time.monotonic_ns()
 
     def give_up(self, code: str, message: str) -> None:
         error = checker_pb2.CommandError(code=code, message=message)
@@ -28,6 +38,8 @@ class Inbox:
 
     def __init__(self) -> None:
         self._queue: dict[int, Queued] = {}
+        self._started: Queued | None = None
+        """The latest that was taken. A check may still be running, in slices."""
         self._changed = threading.Condition()
 
     def __bool__(self) -> bool:
@@ -47,7 +59,7 @@ class Inbox:
 
     def renew(self, command_id: int, lease_ns: int) -> None:
         with self._changed:
-            if queued := self._queue.get(command_id):
+            if queued := self._queue.get(command_id) or self._if_started(command_id):
                 queued.command.lease_ns = lease_ns
                 self._changed.notify_all()
 
@@ -56,15 +68,18 @@ class Inbox:
             if queued := self._queue.pop(command_id, None):
                 queued.give_up("CANCELLED", "cancelled before it started")
                 self._changed.notify_all()
+            elif queued := self._if_started(command_id):
+                queued.withdrawn = True
 
     def clear(self) -> None:
         with self._changed:
             self._queue.clear()
+            if self._started:
+                self._started.withdrawn, self._started = True, None
 
     def expire(self) -> None:
         with self._changed:
-            now = time.monotonic_ns()
-            for queued in [queued for queued in self._queue.values() if queued.command.deadline_ns <= now]:
+            for queued in [queued for queued in self._queue.values() if queued.is_late]:
                 del self._queue[queued.command.id]
                 queued.give_up("DEADLINE_EXCEEDED", "the engine reached no safe point before the deadline")
 
@@ -76,13 +91,15 @@ class Inbox:
     def take(self) -> Queued | None:
         """The oldest command, if it may start now."""
         with self._changed:
-            queued = self._next()
-            return self._queue.pop(queued.command.id) if queued else None
+            if queued := self._next():
+                self._started = self._queue.pop(queued.command.id)
+            return queued
+
+    def _if_started(self, command_id: int) -> Queued | None:
+        return self._started if self._started and self._started.command.id == command_id else None
 
     def _next(self) -> Queued | None:
         self.expire()
         oldest = next(iter(self._queue.values()), None)
         # A lapsed lease holds back the later commands too, to keep their order.
-        if oldest and 0 < oldest.command.lease_ns <= time.monotonic_ns():
-            return None
-        return oldest
+        return None if oldest and oldest.lacks_lease else oldest

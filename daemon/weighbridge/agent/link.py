@@ -9,12 +9,14 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import grpc
 
-from weighbridge.agent.base import Identity
+from weighbridge.agent.base import MAX_PATH_LENGTH, Identity
 from weighbridge.agent.inbox import Inbox, Queued
+from weighbridge.agent.recovery.controls import ACTIONS, Controls
+from weighbridge.client.text import bounded
 from weighbridge.v1 import agent_pb2, agent_pb2_grpc
 
 HEARTBEAT_SECONDS = 2.0
@@ -70,7 +72,10 @@ class _Stream:
 class Link:
     """Dials the daemon, redials for as long as it is open, and fills `inbox`."""
 
-    def __init__(self, channel: grpc.Channel, identity: Identity, status: agent_pb2.RankStatus) -> None:
+    def __init__(
+        self, channel: grpc.Channel, identity: Identity, status: agent_pb2.RankStatus, controls: Controls
+    ) -> None:
+        self._controls, self._pid = controls, os.getpid()
         self.inbox = Inbox()
         self.connected = threading.Event()
         self.problem = "not dialled yet"
@@ -78,14 +83,23 @@ class Link:
         """While the daemon wants scrubbing: a number that is new for each watch, and the budget in milliseconds."""
         self._watches = 0
         self._channel = channel
-        self._hello = agent_pb2.Hello(**asdict(identity), status=status)
+        self._hello = agent_pb2.Hello(
+            **asdict(replace(identity, model=bounded(identity.model, MAX_PATH_LENGTH))), status=status
+        )
         self._lock = threading.Lock()
         self._stream: _Stream | None = None
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._keep_attached, name="weighbridge-link", daemon=True)
         self._thread.start()
 
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child. It has none of the threads, and may have their locks as they were held."""
+        return os.getpid() != self._pid and not self._thread.is_alive()
+
     def set_status(self, status: agent_pb2.RankStatus) -> None:
+        if self.is_inherited:
+            return
         with self._lock:
             if status != self._hello.status:
                 self._hello.status.CopyFrom(status)
@@ -130,6 +144,7 @@ class Link:
             if self._closed.is_set():
                 return
             self._identify_process()
+            self._hello.quarantine_id = self._controls.flag.id
             stream.send(agent_pb2.AttachRequest(hello=self._hello))
             self._stream = stream
         try:
@@ -153,6 +168,8 @@ class Link:
                 _log.info("Weighbridge attached rank %d of engine %r", self._hello.rank, self._hello.engine)
                 self.problem = ""
                 self.connected.set()
+            case "command" if response.command.WhichOneof("action") in ACTIONS:
+                stream.reply(self._controls.answer(response.command))
             case "command":
                 self.inbox.put(Queued(response.command, stream.reply))
             case "renew":

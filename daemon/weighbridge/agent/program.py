@@ -1,7 +1,9 @@
 """`attach`: the adapter for any torch program."""
 
+import math
 import os
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ from weighbridge.agent import settings
 from weighbridge.agent.base import Engine, Identity, Lifecycle
 from weighbridge.agent.describe import describe_model, device_of
 from weighbridge.agent.rank import RankAgent
+from weighbridge.agent.recovery.flags import is_quarantined
 from weighbridge.checker import Hints, WeightChecker
 from weighbridge.checker.model.seal.hooks import note_load
 from weighbridge.checker.report import TARGET
@@ -20,6 +23,9 @@ from weighbridge.client.channel import Tls, open_channel
 from weighbridge.v1 import checker_pb2
 
 T = TypeVar("T")
+
+LOOPING_SECONDS = 1.0
+"""A program that polls less often than this would never see a sliced check to its end."""
 
 
 class _Program(Engine):
@@ -60,6 +66,8 @@ class Agent:
         self._program = program
         self._life = lifecycle
         self._open_updates = 0
+        self._open_requests: set[str] = set()
+        self._polled_at = -math.inf
         # Held while a command runs, so that no update, request or sleep begins under it.
         self._lock = threading.RLock()
 
@@ -70,14 +78,26 @@ class Agent:
         self.close()
 
     def poll(self, timeout: float = 0.0) -> int:
-        """A safe point: runs the queued commands, and returns how many. Call it between batches.
+        """A safe point: goes on with the queued commands, and returns how many ended. Call it between batches.
 
-        With a `timeout` the program counts as idle, and the call waits up to that many seconds for a command.
+        A check takes a slice of each call, as long as the calls come at least once a second or a request is open.
+        With a `timeout` the program counts as idle: the call waits up to that long for a command, or checks.
         """
-        if timeout > 0:
+        if self._link.is_inherited:
+            time.sleep(timeout)
+            return 0
+        now = time.monotonic()
+        is_looping, until = now - self._polled_at < LOOPING_SECONDS, now + timeout
+        if timeout > 0 and not self._rank.is_checking:
             self._link.inbox.wait(timeout)
-        with self._lock:
-            return self._rank.poll(idle=timeout > 0 and not self._program.requests)
+        while True:
+            with self._lock:
+                self.served(*self._open_requests)
+                idle = timeout > 0 and not self._program.requests
+                ran = self._rank.poll(idle, unbounded=not (is_looping or self._program.requests))
+            self._polled_at = time.monotonic()
+            if ran or not (idle and self._rank.is_checking) or self._polled_at >= until:
+                return ran
 
     def wait_until_attached(self, timeout: float = 30.0) -> None:
         """Blocks until the daemon has accepted this rank. Raises TimeoutError, with the reason, if it has not."""
@@ -112,15 +132,31 @@ class Agent:
                 self._life.updating = self._open_updates > 0
 
     @contextmanager
-    def busy(self) -> Iterator[None]:
-        """Around a request that spans safe points. A reset is refused meanwhile."""
+    def busy(self, request_id: str | None = None) -> Iterator[None]:
+        """Around a request that spans safe points. A reset is refused meanwhile. An incident lists `request_id`."""
+        ids = () if request_id is None else (str(request_id),)
         with self._lock:
             self._program.requests += 1
+            self._open_requests.update(ids)
+            self.served(*ids)
         try:
             yield
         finally:
             with self._lock:
                 self._program.requests -= 1
+                self._open_requests.difference_update(ids)
+                self.served(*ids)
+
+    def served(self, *request_ids: str) -> None:
+        """Notes that a batch has worked on these requests. Of ranks that share their batches, one is enough."""
+        if request_ids:
+            with self._lock:
+                self._rank.controls.requests.note(map(str, request_ids))
+
+    @property
+    def quarantined(self) -> bool:
+        """While this is true, the program should fail its health check."""
+        return is_quarantined(self._rank.controls.flag.folder)
 
     def sleep(self, *, discards_weights: bool = False) -> None:
         """Call before releasing the weights' memory. With `discards_weights`, an update is expected after `wake`."""
@@ -139,7 +175,8 @@ class Agent:
 
     def close(self) -> None:
         """Detaches. Queued commands are dropped."""
-        self._rank.close()
+        with self._lock:
+            self._rank.close()
 
     @contextmanager
     def _changing(self) -> Iterator[None]:
@@ -154,6 +191,7 @@ def attach(
     address: str | None = None,
     *,
     allow_reset: bool | None = None,
+    allow_quarantine: bool | None = None,
     rank: int = 0,
     world_size: int = 1,
     group_id: str | None = None,
@@ -166,15 +204,20 @@ def attach(
     on_overwrite: Callable[[], None] | None = None,
     token: str | None = None,
     tls: Tls | None = None,
+    max_pause_ms: float | None = None,
 ) -> Agent:
     """Attaches a model to the daemon, and returns at once: the agent dials, and redials, in the background.
 
-    `model`, `skip`, `scratch` and `hints` are as for `WeightChecker`. `name`, `address`, `allow_reset`, `labels`,
-    `token` and `tls` default to the WEIGHBRIDGE_* variables. The ranks of one engine share `name` and `group_id`.
-    `on_overwrite` is called after a reset or a restore, for the program to drop what it cached from the weights.
+    `model`, `skip`, `scratch` and `hints` are as for `WeightChecker`. `name`, `address`, the consents, `labels`,
+    `token`, `tls` and `max_pause_ms` default to the WEIGHBRIDGE_* variables. The ranks of one engine share `name` and
+    `group_id`. `on_overwrite` is called after a reset, restore or repair, for the program to drop what it cached from
+    the weights.
     """
     if not 0 <= rank < world_size:
         raise ValueError(f"rank {rank} is not one of {world_size} ranks, which count from 0")
+    if max_pause_ms is not None and not max_pause_ms >= 0:
+        raise ValueError(f"max_pause_ms cannot be {max_pause_ms}; 0 means no limit")
+    max_pause_ms = settings.max_pause_ms() if max_pause_ms is None else max_pause_ms
     group_id = group_id or _default_group(world_size)
     checker = WeightChecker(
         model,
@@ -193,11 +236,14 @@ def attach(
         model=str(getattr(program.model, "name_or_path", "")),
         device=str(device_of(program.model)),
         allow_reset=settings.flag("WEIGHBRIDGE_ALLOW_RESET") if allow_reset is None else allow_reset,
+        allow_quarantine=settings.flag("WEIGHBRIDGE_ALLOW_QUARANTINE")
+        if allow_quarantine is None
+        else allow_quarantine,
         labels=settings.labels() | dict(labels or {}),
     )
     lifecycle = Lifecycle(weight_version=str(weight_version))
     lifecycle.set_checkpoint(os.fspath(checkpoint))
-    agent = RankAgent(checker, program, lifecycle, identity, open_channel(address, token, tls))
+    agent = RankAgent(checker, program, lifecycle, identity, open_channel(address, token, tls), max_pause_ms)
     return Agent(agent, program, lifecycle)
 
 

@@ -10,8 +10,8 @@ from weighbridge.agent import settings
 from weighbridge.agent.base import Lifecycle
 from weighbridge.checker.errors import WrongState
 from weighbridge.checker.report import TARGET
-from weighbridge.checker.verify.surveying import arrivals
-from weighbridge.checker.verify.surveying.ledger import LEDGERS, Ledger
+from weighbridge.checker.verify.surveying.loads import arrivals
+from weighbridge.checker.verify.surveying.loads.ledger import LEDGERS, Ledger
 
 if TYPE_CHECKING:
     from weighbridge.checker.model.describe import Describer

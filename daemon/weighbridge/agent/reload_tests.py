@@ -26,6 +26,9 @@ class ReloadTests:
     def restored(self, snapshot: str) -> None:
         self._intrude(f"a restore of snapshot {snapshot}", undoes=snapshot)
 
+    def repaired(self) -> None:
+        self._intrude("a repair", undoes=None)
+
     def forget(self, snapshot: str) -> None:
         self._tests.pop(snapshot, None)
 

@@ -1,7 +1,9 @@
 """The agent's settings in the environment."""
 
+import math
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -33,6 +35,14 @@ def choice(name: str, choices: tuple[str, ...]) -> str:
     return value
 
 
+def max_pause_ms() -> float:
+    value = text("WEIGHBRIDGE_MAX_PAUSE_MS") or "50"
+    with suppress(ValueError):
+        if 0 <= float(value) < math.inf:
+            return float(value)
+    raise ValueError(f"WEIGHBRIDGE_MAX_PAUSE_MS is {value!r}; set it to a number of milliseconds, or to 0 for no limit")
+
+
 def labels() -> dict[str, str]:
     pairs = {}
     for item in items("WEIGHBRIDGE_LABELS"):
@@ -43,10 +53,19 @@ def labels() -> dict[str, str]:
     return pairs
 
 
+def may_leave_service() -> bool:
+    """Whether the engine's health routes may be made to fail: by a quarantine, or for the length of a repair."""
+    consents = ("WEIGHBRIDGE_ALLOW_QUARANTINE", "WEIGHBRIDGE_ALLOW_RESET")
+    return bool(text("WEIGHBRIDGE_ADDRESS")) and any(text(name).lower() in ON for name in consents)
+
+
 def mistakes() -> list[str]:
     """What is wrong with the variables, so that an engine can say so before it loads its weights."""
-    readers: list[Callable[[], object]] = [partial(flag, name) for name in ("WEIGHBRIDGE", "WEIGHBRIDGE_ALLOW_RESET")]
+    readers: list[Callable[[], object]] = [
+        partial(flag, name) for name in ("WEIGHBRIDGE", "WEIGHBRIDGE_ALLOW_RESET", "WEIGHBRIDGE_ALLOW_QUARANTINE")
+    ]
     readers += [partial(choice, "WEIGHBRIDGE_SNAPSHOT", SNAPSHOT_KEEPS), partial(flag, "WEIGHBRIDGE_RECEIVED"), labels]
+    readers.append(max_pause_ms)
     found = []
     for read in readers:
         try:

@@ -13,8 +13,8 @@ import torch
 from weighbridge.checker.fingerprint.tensors import Piece, fingerprints
 from weighbridge.checker.model.config.live import LiveArithmetic
 from weighbridge.checker.model.engines.arithmetic import ANY_TABLE, FIXED_TABLE
-from weighbridge.checker.model.inventory import Inventory
-from weighbridge.checker.model.search import Key, Kind, LiveTensor
+from weighbridge.checker.model.walk.inventory import Inventory
+from weighbridge.checker.model.walk.search import Key, Kind, LiveTensor
 from weighbridge.checker.names import is_adapter
 from weighbridge.checker.report import Cause, Finding, Report, Severity
 

@@ -1,13 +1,24 @@
-"""Learns from an engine's first batches which tensors are scratch."""
+"""What is done before an engine serves: the kernels are made ready, and its first batches show what is scratch."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from weighbridge.agent.base import Engine
+from weighbridge.agent.describe import device_of
 from weighbridge.checker import WeightChecker
+from weighbridge.checker.preparation import prepare
 
 _log = logging.getLogger("weighbridge.agent")
+
+
+def prepare_kernels(checker: WeightChecker) -> None:
+    """The engine must start, whatever becomes of them."""
+    try:
+        for device in {device_of(model) for model in checker.models().values()}:
+            prepare(device)
+    except Exception:
+        _log.exception("Weighbridge could not get its kernels ready")
 
 
 @contextmanager

@@ -1,14 +1,16 @@
 """A rank's side of a watch: it scrubs the weights against a baseline, and says when the daemon should verify."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from weighbridge.agent.base import Engine, Lifecycle
 from weighbridge.agent.commands import Commands
-from weighbridge.agent.pacing import Pacer
+from weighbridge.agent.pacing.scrubbing import Pacer
 from weighbridge.agent.tables import Tables
 from weighbridge.checker.names import is_adapter
+from weighbridge.checker.pauses import at_once
 from weighbridge.checker.report import Report, Verdict
 from weighbridge.v1 import agent_pb2
 from weighbridge.v1.checker_pb2 import (
@@ -61,27 +63,36 @@ class Watch:
         self._wake_count = lifecycle.wake_count
         self._changed_at = self._rest_until = 0.0
         self._awaited_wake = -1
+        self._due: tuple[Callable[[], None] | None, object] = None, None
 
-    def step(self, watch_id: int, budget_seconds: float, idle: bool) -> None:
-        """Does what is due at this safe point."""
-        now = time.monotonic()
+    def step(self, watch_id: int, budget_seconds: float, idle: bool, may_scrub: bool) -> bool:
+        """Does what is due at this safe point. Returns whether `catch_up` has work."""
         if watch_id != self._watch_id:
             self._watch_id, self._announce = watch_id, WATCH_TRIGGER_START
-        if self._life.obstacle:
-            return
+        with self._owning_up():
+            if work := self._long_work(idle):
+                self._due = work, self._state()
+                return True
+            if may_scrub and not (self._life.obstacle or self._life.discarded or self._announce is not None):
+                self._scrub(time.monotonic(), budget_seconds, idle)
+        return False
+
+    def catch_up(self) -> None:
+        """Takes a baseline, or checks all weights after a wake. If the engine has moved on, `step` decides anew."""
+        work, state = self._due
+        if work and state == self._state():
+            with self._owning_up():
+                work()
+
+    def forget(self) -> None:
+        """Drops the baseline once nobody has watched for a while: it holds on to tensors that the engine may free."""
+        self._scrubber = self._watch_id = None
+        self._tables = Tables()
+
+    @contextmanager
+    def _owning_up(self) -> Iterator[None]:
         try:
-            self._notice_changes(now)
-            if not idle:
-                self._life.discarded = False  # It serves these weights, so they are judged.
-            if self._life.discarded:
-                self._await_update()
-            elif self._announce is not None:
-                if self._has_settled(now, idle):
-                    self._settle()
-            elif self._life.wake_count != self._wake_count:
-                self._check_wake()
-            else:
-                self._scrub(now, budget_seconds, idle)
+            yield
         except Exception as error:
             # Without a baseline the watch stays quiet until the next update, so it must say so.
             self._scrubber = self._announce = None
@@ -89,10 +100,22 @@ class Watch:
             self._tell(WATCH_TRIGGER_SCRUB, Report(inconclusive_reasons=[f"scrubbing stopped: {error!r}"]))
             raise
 
-    def forget(self) -> None:
-        """Drops the baseline once nobody has watched for a while: it holds on to tensors that the engine may free."""
-        self._scrubber = self._watch_id = None
-        self._tables = Tables()
+    def _long_work(self, idle: bool) -> Callable[[], None] | None:
+        if self._life.obstacle:
+            return None
+        now = time.monotonic()
+        self._notice_changes(now)
+        if not idle:
+            self._life.discarded = False  # It serves these weights, so they are judged.
+        if self._life.discarded:
+            self._await_update()
+            return None
+        if self._announce is not None:
+            return self._settle if self._has_settled(now, idle) else None
+        return self._check_wake if self._life.wake_count != self._wake_count else None
+
+    def _state(self) -> object:
+        return self._generation(), self._life.wake_count, self._life.obstacle
 
     def _generation(self) -> _Generation:
         return _Generation(self._life.update_count, self._commands.write_count, self._life.rearrangement_count)
@@ -123,10 +146,14 @@ class Watch:
         # A baseline outlives a new version's name and a reconnect. Taking it again would adopt any fault since.
         if self._scrubber is None or self._baseline != self._seen:
             only_moved = self._baseline._replace(rearrangements=self._seen.rearrangements) == self._seen
+            # The new baseline comes first, so that the old one sees any fault that it may have adopted.
+            scrubber = self._checker.scrubber()
             if self._scrubber is not None and only_moved:
                 self._check_rearranged(self._scrubber)
-            self._scrubber, self._baseline = self._checker.scrubber(), self._seen
-            self._tables.rebase(self._checker.walk())
+            walk = self._checker.walk()
+            with at_once():
+                self._tables.rebase(walk)
+            self._scrubber, self._baseline = scrubber, self._seen
             if self._tables.damaged:
                 woke = self._life.wake_count != self._wake_count
                 self._tell(WATCH_TRIGGER_WAKE if woke else WATCH_TRIGGER_SCRUB, self._tables.complete(Report()))
@@ -150,9 +177,9 @@ class Watch:
             self._tell(WATCH_TRIGGER_WAKE, Report(inconclusive_reasons=[reason]))
 
     def _check_wake(self) -> None:
-        self._wake_count = self._life.wake_count
         if self._scrubber is not None:
             self._tell(WATCH_TRIGGER_WAKE, self._tables.complete(self._scrubber.full_pass()))
+        self._wake_count = self._life.wake_count
 
     def _scrub(self, now: float, budget_seconds: float, idle: bool) -> None:
         if self._scrubber is None or now < self._rest_until:
@@ -162,7 +189,7 @@ class Watch:
             if report is not None:
                 self._tell(WATCH_TRIGGER_SCRUB, self._tables.complete(report))
                 self._rest_until = now + REST_BETWEEN_PASSES_SECONDS
-            self._pacer.charge(time.monotonic() - now)
+            self._pacer.charge(time.monotonic() - now + self._scrubber.device_seconds)
 
     def _tell(self, trigger: WatchTrigger.ValueType, report: Report | None = None) -> None:
         document = b"" if report is None else report.to_document()

@@ -16,12 +16,15 @@ from weighbridge.checker.errors import BadInput, NoSuchSnapshot, WrongState
 from weighbridge.checker.fingerprint.tensors import unreadable
 from weighbridge.checker.gc_pause import collector_paused
 from weighbridge.checker.hints import Hints
-from weighbridge.checker.model import engines, inventory
+from weighbridge.checker.model import engines
 from weighbridge.checker.model.copies import Copies
-from weighbridge.checker.model.inventory import Inventory
 from weighbridge.checker.model.scratch import Observation
-from weighbridge.checker.model.search import Key, Kind, LiveTensor, Search
+from weighbridge.checker.model.walk import inventory
+from weighbridge.checker.model.walk.inventory import Inventory
+from weighbridge.checker.model.walk.listing import Lister
+from weighbridge.checker.model.walk.search import Key, Kind, LiveTensor, Search
 from weighbridge.checker.names import Patterns
+from weighbridge.checker.pauses import is_sliced, on_engine_thread, paced, pause_point
 from weighbridge.checker.report import TARGET, Report, Severity, WeightMismatch
 from weighbridge.checker.snapshots import digests, poison, restore, snapshot
 from weighbridge.checker.snapshots.compare import Comparison
@@ -66,6 +69,7 @@ class WeightChecker:
         self._model, self._hints, self._values_dir = model, hints, values_dir
         self._skip, self._scratch = Patterns(skip), Patterns(scratch)
         self._observed: set[Key] = set()
+        self._lister = Lister()
         self._snapshots: dict[str, Snapshot] = {}
         self._poisoned: str | None = None
         if isinstance(model, nn.Module | Mapping) or not callable(model):
@@ -98,6 +102,9 @@ class WeightChecker:
         if values:
             taken.values = "disk" if values == "disk" else "memory"
             taken.copies = keep(found.entries, taken.values, self._values_dir)
+        if is_sliced():  # Once the snapshot stands, its command cannot be given up, and so must not pause.
+            taken.encoded = taken.to_document()
+            pause_point()
         self._snapshots[name] = taken
         return taken
 
@@ -157,6 +164,7 @@ class WeightChecker:
             expect_changed=expected,
             allow_quant_error=allow_quant_error,
             partial=partial,
+            brief=not poison.is_about(),
         )
         report = comparison.report
         if not any(finding.severity is Severity.ERROR for finding in report.findings):
@@ -310,7 +318,7 @@ class WeightChecker:
     def hints(self) -> Hints:
         if self._hints is None:
             return engines.runner(self._runner())[1]
-        return self._hints if isinstance(self._hints, Hints) else self._hints()
+        return self._hints if isinstance(self._hints, Hints) else on_engine_thread(self._hints)
 
     def walk(self, skip: Iterable[str] = (), models: Collection[str] | None = None) -> Inventory:
         """The tensors as they are now, less scratch and those skipped."""
@@ -321,7 +329,7 @@ class WeightChecker:
         is_function = (
             callable(self._model) and not isinstance(self._model, nn.Module) and not hasattr(self._model, "model")
         )
-        return self._model() if is_function else self._model
+        return on_engine_thread(self._model) if is_function else self._model
 
     def _runner(self) -> Any:
         source = self._source()
@@ -329,8 +337,9 @@ class WeightChecker:
         return None if _model_of(runner) is runner else runner
 
     def _whole_walk(self) -> Inventory:
+        models, hints, engine = self.models(), self.hints(), self._runner()
         return inventory.walk(
-            self.models(), self.hints(), scratch=self._scratch, observed=self._observed, engine=self._runner()
+            models, hints, scratch=self._scratch, observed=self._observed, engine=engine, lister=self._lister
         )
 
     def _narrow(self, found: Inventory, skip: Patterns, models: Collection[str] | None) -> Inventory:
@@ -389,7 +398,7 @@ def _follows_a_load(entry: LiveTensor, copies: Copies, found: Inventory) -> bool
 
 
 def _poisoned(found: Inventory) -> Iterator[LiveTensor]:
-    for entry in (*found.entries, *found.left_out.values()):
+    for entry in paced((*found.entries, *found.left_out.values())) if poison.is_about() else ():
         # Memory that was released may come back with the poison in it.
         if poison.pattern_of(entry) and (unreadable(entry.tensor) or poison.remains(entry)):
             yield entry

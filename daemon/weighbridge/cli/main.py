@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
-from weighbridge.cli import terminal
+from weighbridge.cli import estimator, terminal
+from weighbridge.cli.json_output import expect_json, print_error
 from weighbridge.cli.options import CONNECTION_OPTIONS
 from weighbridge.cli.status import Status, report_error
 
@@ -17,17 +18,23 @@ from weighbridge.cli.status import Status, report_error
 _COMMANDS = {
     "demo": "demo",
     "serve": "serve",
-    "engines": "engines",
-    "verify": "checks",
-    "check": "reload_check",
-    "watch": "watch",
+    "engines": "fleet.engines",
+    "status": "fleet.overview",
+    "guard": "fleet.guards",
+    "incidents": "fleet.incidents",
+    "quarantine": "fleet.recovery",
+    "release": "fleet.recovery",
+    "repair": "fleet.recovery",
+    "verify": "checking.checks",
+    "check": "checking.reload_check",
+    "watch": "checking.watch",
     "manifest": "manifest",
-    "snapshot": "snapshots",
-    "reset": "snapshots",
-    "compare": "checks",
-    "restore": "snapshots",
-    "drop": "snapshots",
-    "history": "history",
+    "snapshot": "checking.snapshots",
+    "reset": "checking.snapshots",
+    "compare": "checking.checks",
+    "restore": "checking.snapshots",
+    "drop": "checking.snapshots",
+    "history": "fleet.history",
     "doctor": "doctor",
 }
 
@@ -38,6 +45,11 @@ _EPILOG = "Exit status: 0 pass, 1 the weights are wrong, 2 bad usage or input, 3
 
 
 class _Commands(TyperGroup):
+    def list_commands(self, ctx: Any) -> list[str]:
+        """Typer would put groups last."""
+        names = super().list_commands(ctx)
+        return [name for name in _COMMANDS if name in names] + [name for name in names if name not in _COMMANDS]
+
     def invoke(self, ctx: Any) -> Any:
         """Left to typer, a crash, a closed pipe or an end of file would exit with 1."""
         try:
@@ -47,6 +59,7 @@ class _Commands(TyperGroup):
         except (Exception, KeyboardInterrupt) as error:
             if hasattr(error, "format_message"):
                 error.exit_code = Status.USAGE  # type: ignore[union-attr]
+                print_error("INVALID_ARGUMENT", error.format_message())
                 raise
             raise typer.Exit(report_error(error)) from None
 
@@ -103,16 +116,23 @@ def build_app(wanted: str = "") -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
-    for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
-        app.command(name)(getattr(importlib.import_module(f"weighbridge.cli.{_COMMANDS[name]}"), name))
+    for name in [wanted] if wanted in _COMMANDS else [] if wanted in estimator.COMMANDS else _COMMANDS:
+        module = importlib.import_module(f"weighbridge.cli.{_COMMANDS[name]}")
+        if isinstance(command := getattr(module, name), dict):
+            group = typer.Typer(help=module.HELP, no_args_is_help=True, rich_markup_mode=None)
+            for word, subcommand in command.items():
+                group.command(word, cls=_Command)(subcommand)
+            app.add_typer(group, name=name)
+        else:
+            app.command(name)(command)
     if wanted not in _COMMANDS:
-        importlib.import_module("weighbridge.cli.estimator").register(app)
+        estimator.register(app)
     named = [
         each for each in app.registered_commands if (each.name or getattr(each.callback, "__name__", None)) == wanted
     ]
     app.registered_commands = named or app.registered_commands
-    for command in app.registered_commands:
-        command.cls = _Command
+    for registered in app.registered_commands:
+        registered.cls = _Command
     return app
 
 
@@ -121,7 +141,8 @@ def _command_first(arguments: list[str]) -> list[str]:
     position = 0
     while position < len(arguments) and arguments[position].partition("=")[0] in CONNECTION_OPTIONS:
         position += 1 if "=" in arguments[position] else 2
-    return [*arguments[position : position + 1], *arguments[:position], *arguments[position + 1 :]]
+    arguments = [*arguments[position : position + 1], *arguments[:position], *arguments[position + 1 :]]
+    return [arguments[0], *_command_first(arguments[1:])] if arguments[:1] == ["guard"] else arguments
 
 
 def main() -> None:
@@ -132,6 +153,7 @@ def main() -> None:
     status: Any = Status.INCONCLUSIVE
     try:
         arguments = _command_first(sys.argv[1:])
+        expect_json(arguments)
         build_app(*arguments[:1])(arguments, prog_name="weighbridge")
     except SystemExit as ending:
         status = ending.code or 0

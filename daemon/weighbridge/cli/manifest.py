@@ -24,6 +24,8 @@ from weighbridge.cli.common import (
 from weighbridge.client.errors import PermissionDenied
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
     from weighbridge.checker.verify import Manifest
 
 
@@ -48,21 +50,27 @@ def manifest(
 ) -> None:
     """Fingerprint a checkpoint, for `verify --manifest`.
 
-    It runs in this process. Only --publish needs the daemon.
+    It runs in this process, or under torchrun in all ranks together. Only --publish needs the daemon.
     """
+    from weighbridge.checker.verify.reference.torchrun import torchrun_group
+
     if output is None and publish is None:
         raise CliError("say where the manifest goes: -o FILE, --publish VERSION, or both")
     if publish is None and (run is not None or replace):
         raise CliError("--run and --replace go with --publish")
     if "" in (checkpoint, publish):
         raise CliError("the checkpoint and the version cannot be empty")
-    if output is not None:
-        check_writable(output)
-    if publish is not None and output is None:
-        # With no file to keep the work, find out first whether the daemon is there.
-        with daemon.connect() as client, suppress(PermissionDenied):
-            client.list_history(limit=1)
-    made = make_manifest(checkpoint, output)
+    with torchrun_group() as group:
+        if group is not None and group.rank():
+            _read_a_share(checkpoint, group)
+            return
+        if output is not None:
+            check_writable(output)
+        if publish is not None and output is None:
+            # With no file to keep the work, find out first whether the daemon is there.
+            with daemon.connect() as client, suppress(PermissionDenied):
+                client.list_history(limit=1)
+        made = make_manifest(checkpoint, output, group)
     document = made.to_document()
     facts: dict[str, Any] = {"source": made.source, "tensors": made.tensor_count, "bytes": made.total_bytes}
     size = f"{count(made.tensor_count, 'tensor')}, {format_bytes(made.total_bytes)}"
@@ -83,7 +91,16 @@ def manifest(
     gc.freeze()
 
 
-def make_manifest(source: str, output: Path | None = None) -> "Manifest":
+def _read_a_share(source: str, group: "ProcessGroup") -> None:
+    from weighbridge.checker.verify import manifest_of_checkpoint
+
+    try:
+        manifest_of_checkpoint(source, group=group)
+    except RuntimeError as error:
+        raise CliError("another rank has stopped: see its message") from error
+
+
+def make_manifest(source: str, output: Path | None = None, group: "ProcessGroup | None" = None) -> "Manifest":
     from weighbridge.checker.verify import manifest_of_checkpoint, resolve_checkpoint
 
     checkpoint = resolve_checkpoint(source)
@@ -91,7 +108,9 @@ def make_manifest(source: str, output: Path | None = None) -> "Manifest":
         raise CliError(f"{output} is part of the checkpoint, and writing the manifest there would destroy it")
     with progress() as shown:
         made = manifest_of_checkpoint(
-            checkpoint, progress=lambda done, total: shown.update("reading the checkpoint", done, total, "bytes")
+            checkpoint,
+            progress=lambda done, total: shown.update("reading the checkpoint", done, total, "bytes"),
+            group=group,
         )
     for text in made.notes:
         warn(text)

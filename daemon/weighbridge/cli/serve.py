@@ -70,6 +70,15 @@ def serve(
     keep_manifests: Annotated[
         int, Option(metavar="N", min=1, max=1 << 62, help="Manifests to keep of each run.")
     ] = defaults.KEEP_MANIFESTS,
+    keep_runs: Annotated[
+        int, Option(metavar="N", min=1, max=1 << 62, help="Runs to keep the manifests of, besides those of guards.")
+    ] = defaults.KEEP_RUNS,
+    keep_incidents: Annotated[
+        int, Option(metavar="N", min=1, max=1 << 62, help="Incidents to keep, besides the open ones of listed engines.")
+    ] = defaults.KEEP_INCIDENTS,
+    webhook: Annotated[
+        str | None, Option(metavar="URL", envvar="WEIGHBRIDGE_WEBHOOK", help="POST each change of an incident here.")
+    ] = None,
     default_timeout: Annotated[
         float, Option(metavar="SECONDS", help="For calls that have no deadline.")
     ] = defaults.TIMEOUT,
@@ -120,6 +129,9 @@ def serve(
             public_metrics=public_metrics,
             keep_records=keep_records,
             keep_manifests=keep_manifests,
+            keep_runs=keep_runs,
+            keep_incidents=keep_incidents,
+            webhook=webhook,
             default_timeout=default_timeout,
             forget_after=forget_after,
             drain_timeout=drain_timeout,

@@ -39,6 +39,17 @@ class Signals:
         finally:
             self._armed = False
 
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Within an `interruptible` block, around starting something and noting that it must be stopped."""
+        armed, self._armed = self._armed, False
+        try:
+            yield
+        finally:
+            self._armed = armed
+        if armed and self.received is not None:
+            self._handle(self.received, None)
+
     def _handle(self, number: int, _: object) -> None:
         self.received = self.received or number
         if self._armed:

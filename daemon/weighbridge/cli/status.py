@@ -6,6 +6,7 @@ import sys
 import traceback
 from enum import IntEnum
 
+from weighbridge.cli.json_output import print_error
 from weighbridge.cli.terminal import complain
 from weighbridge.client.errors import DeadlineExceeded, Unauthenticated, Unreachable, WeighbridgeError
 
@@ -81,6 +82,15 @@ def explain(error: BaseException) -> tuple[int, str]:
     return Status.INCONCLUSIVE, message
 
 
+def code_of(error: BaseException) -> str:
+    """The name of a gRPC status code, also for an error that no call raised."""
+    if isinstance(error, WeighbridgeError):
+        return error.code
+    if isinstance(error, KeyboardInterrupt | Interrupted):
+        return "CANCELLED"
+    return "INVALID_ARGUMENT" if explain(error)[0] == Status.USAGE else "UNKNOWN"
+
+
 def _hint(error: BaseException) -> str:
     """The way out, in the command line's terms, which the client's own message cannot use."""
     if isinstance(error, Unreachable) and "nothing is listening" in error.message:
@@ -90,10 +100,12 @@ def _hint(error: BaseException) -> str:
     return "Allow more time with --timeout." if isinstance(error, DeadlineExceeded) else ""
 
 
-def report_error(error: BaseException) -> int:
-    """Prints an exception's message, and returns its exit status."""
+def report_error(error: BaseException, *, printed: bool = False) -> int:
+    """Prints an exception's message, and returns its exit status. `printed`: the JSON has it already."""
     status, message = explain(error)
     if os.environ.get("WEIGHBRIDGE_DEBUG"):
         traceback.print_exception(error)
     complain(f"{message}\n{_hint(error)}")
+    if not printed:
+        print_error(code_of(error), message)
     return status

@@ -21,6 +21,7 @@ class Right(StrEnum):
     READ = "read"
     WRITE = "write"
     RESET = "reset"
+    QUARANTINE = "quarantine"
     ATTACH = "attach"
 
 

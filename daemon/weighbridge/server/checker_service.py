@@ -10,7 +10,10 @@ from weighbridge.server.commands.base import Call, Parts
 from weighbridge.server.commands.compare import compare
 from weighbridge.server.commands.reset import reset_tensors
 from weighbridge.server.commands.restore import restore
+from weighbridge.server.fleet.engine import Engine
 from weighbridge.server.gate import current_caller, require_right_of
+from weighbridge.server.guarding import status
+from weighbridge.server.guarding.supervisor import Supervisor
 from weighbridge.server.watching.watch import Watch
 from weighbridge.v1 import checker_pb2 as pb
 
@@ -21,13 +24,13 @@ _LONGEST_SECONDS = 30 * 24 * 3600.0
 
 
 class WeightCheckerService:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
+    def __init__(self, parts: Parts, supervisor: Supervisor) -> None:
+        self._parts, self._supervisor = parts, supervisor
         self._engine = parts.registry.get
 
     async def ListEngines(self, request: pb.ListEnginesRequest, context: ServicerContext) -> pb.ListEnginesResponse:
         engines = self._parts.registry.select(request.selector)
-        return pb.ListEnginesResponse(engines=[engine.to_proto() for engine in engines])
+        return pb.ListEnginesResponse(engines=[self._with_verdict(engine, engine.to_proto()) for engine in engines])
 
     async def Snapshot(self, request: pb.SnapshotRequest, context: ServicerContext) -> pb.SnapshotResponse:
         return await snapshot.snapshot(self._parts, self._call(context), self._engine(request.engine), request)
@@ -74,7 +77,15 @@ class WeightCheckerService:
     async def DescribeEngine(
         self, request: pb.DescribeEngineRequest, context: ServicerContext
     ) -> pb.DescribeEngineResponse:
-        return await snapshot.describe(self._call(context), self._engine(request.engine))
+        engine = self._engine(request.engine)
+        response = await snapshot.describe(self._call(context), engine)
+        self._with_verdict(engine, response.engine)
+        return response
+
+    def _with_verdict(self, engine: Engine, message: pb.Engine) -> pb.Engine:
+        known = status.of_engine(self._parts, self._supervisor, engine)
+        message.verdict, message.incident_id, message.quarantined = known.verdict, known.incident_id, known.quarantined
+        return message
 
     def _call(self, context: ServicerContext) -> Call:
         caller, now, seconds = current_caller().name, time.monotonic(), context.time_remaining()

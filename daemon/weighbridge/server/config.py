@@ -2,11 +2,16 @@
 
 import ipaddress
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from weighbridge.server import defaults
 from weighbridge.server.errors import SetupError
+
+_WEBHOOK = re.compile(
+    r"https?://(\[[0-9a-fA-F:.]+\]|\w[\w-]{0,62}(\.\w[\w-]{0,62})*\.?)(:\d{1,5})?([/?][!-~]*)?", re.ASCII
+)
 
 
 def default_state_dir() -> Path:
@@ -62,6 +67,9 @@ class Config:
     public_metrics: bool = False
     keep_records: int = defaults.KEEP_RECORDS
     keep_manifests: int = defaults.KEEP_MANIFESTS
+    keep_runs: int = defaults.KEEP_RUNS
+    keep_incidents: int = defaults.KEEP_INCIDENTS
+    webhook: str | None = field(default=None, repr=False)
     default_timeout: float = defaults.TIMEOUT
     forget_after: float = defaults.FORGET_AFTER
     drain_timeout: float = defaults.DRAIN_TIMEOUT
@@ -90,6 +98,8 @@ class Config:
                 f"other hosts can reach {self.metrics}, and metrics name engines with no TLS or token; "
                 "give --public-metrics to allow that"
             )
+        if self.webhook is not None and not _WEBHOOK.fullmatch(self.webhook):
+            raise SetupError("--webhook needs a URL such as https://HOST/PATH, in ASCII and with no user or password")
         for folder in self.allowed_paths:
             if not folder.is_dir():
                 raise SetupError(f"--allow-path {folder} is not a folder")

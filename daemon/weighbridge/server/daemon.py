@@ -27,15 +27,25 @@ from weighbridge.server.config import Config
 from weighbridge.server.errors import Refusal, SetupError
 from weighbridge.server.estimator import EstimatorService
 from weighbridge.server.fleet.registry import Registry
+from weighbridge.server.fleet_service import FleetService
 from weighbridge.server.gate import STOPPING, Gate
+from weighbridge.server.guarding.supervisor import Supervisor
+from weighbridge.server.incidents.incidents import Incidents
+from weighbridge.server.incidents.runs import Runs
+from weighbridge.server.incidents.webhook import Webhook
 from weighbridge.server.judging.judge import Judge
 from weighbridge.server.logs import log_event
 from weighbridge.server.metrics import Metrics
 from weighbridge.server.paths import AllowedPaths
 from weighbridge.server.store import Store
-from weighbridge.v1 import agent_pb2_grpc, checker_pb2_grpc, tensorcast_pb2_grpc
+from weighbridge.v1 import agent_pb2_grpc, checker_pb2_grpc, fleet_pb2_grpc, tensorcast_pb2_grpc
 
-SERVICES = ("weighbridge.v1.WeightCheckerService", "weighbridge.v1.TensorCastService", "weighbridge.v1.AgentService")
+SERVICES = (
+    "weighbridge.v1.WeightCheckerService",
+    "weighbridge.v1.FleetService",
+    "weighbridge.v1.TensorCastService",
+    "weighbridge.v1.AgentService",
+)
 
 _OPTIONS = (
     ("grpc.max_receive_message_length", limits.MAX_MESSAGE_BYTES),
@@ -85,12 +95,12 @@ async def _serve(config: Config, announce: Callable[[str], None]) -> None:
         loop.add_signal_handler(signal.SIGHUP, stop.set)
 
     async with AsyncExitStack() as stack:
-        parts = await _open_parts(config, stack)
+        parts, supervisor = await _open_parts(config, stack)
         server = grpc.aio.server(interceptors=[gate], options=_OPTIONS)
-        healthy = await _add_services(server, parts, config, stack)
+        healthy = await _add_services(server, parts, supervisor, config, stack)
         lines = [f"listening on {listeners.listen(server, address, credentials)}" for address in config.listen]
         if config.metrics:
-            metrics = Metrics(parts, gate, config.metrics)
+            metrics = Metrics(parts, supervisor, gate, config.metrics)
             stack.push_async_callback(metrics.close)
             lines.append(f"metrics on http://{metrics.address}/metrics")
         await server.start()
@@ -102,15 +112,24 @@ async def _serve(config: Config, announce: Callable[[str], None]) -> None:
 
         while not stop.is_set():
             parts.registry.keep_house()
+            parts.incidents.keep_house()
+            supervisor.keep_house()
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), _HOUSEKEEPING_SECONDS)
         await healthy.enter_graceful_shutdown()
+        supervisor.stop()
         await _drain(parts, gate, config.drain_timeout, hurry)
     log_event("stopped")
 
 
-async def _open_parts(config: Config, stack: AsyncExitStack) -> Parts:
-    store = Store(config.state_dir, keep_records=config.keep_records, keep_manifests=config.keep_manifests)
+async def _open_parts(config: Config, stack: AsyncExitStack) -> tuple[Parts, Supervisor]:
+    store = Store(
+        config.state_dir,
+        keep_records=config.keep_records,
+        keep_manifests=config.keep_manifests,
+        keep_runs=config.keep_runs,
+        keep_incidents=config.keep_incidents,
+    )
     stack.push_async_callback(store.close)
     judge = Judge(
         AllowedPaths(config.allowed_paths, config.allow_hub),
@@ -118,17 +137,24 @@ async def _open_parts(config: Config, stack: AsyncExitStack) -> Parts:
         memory_bytes=int(config.judge_memory_gib * (1 << 30)),
     )
     stack.push_async_callback(judge.close)
-    parts = Parts(Registry(store, forget_after=config.forget_after), store, judge, config.default_timeout)
-    stack.push_async_callback(parts.cancel_background)
+    registry, runs = Registry(store, forget_after=config.forget_after), Runs(store)
+    incidents = Incidents(store, registry, runs, Webhook(config.webhook, store) if config.webhook else None)
+    parts = Parts(registry, store, judge, runs, incidents, config.default_timeout)
+    supervisor = Supervisor(parts)
+    for close in (incidents.close, parts.cancel_background, supervisor.close):
+        stack.push_async_callback(close)
     try:
-        await parts.registry.load()
+        for part in (registry, runs, incidents, supervisor):
+            await part.load()
         await rollback.resume(parts)
     except Refusal as refusal:
         raise SetupError(refusal.message) from None
-    return parts
+    return parts, supervisor
 
 
-async def _add_services(server: grpc.aio.Server, parts: Parts, config: Config, stack: AsyncExitStack) -> Any:
+async def _add_services(
+    server: grpc.aio.Server, parts: Parts, supervisor: Supervisor, config: Config, stack: AsyncExitStack
+) -> Any:
     estimator = EstimatorService(
         config.state_dir,
         AllowedPaths(config.allowed_paths, config.allow_hub),
@@ -141,7 +167,8 @@ async def _add_services(server: grpc.aio.Server, parts: Parts, config: Config, s
     for service in ("", *SERVICES):
         await healthy.set(service, health_pb2.HealthCheckResponse.SERVING)
     mounts: list[tuple[Callable[..., None], object]] = [
-        (checker_pb2_grpc.add_WeightCheckerServiceServicer_to_server, WeightCheckerService(parts)),
+        (checker_pb2_grpc.add_WeightCheckerServiceServicer_to_server, WeightCheckerService(parts, supervisor)),
+        (fleet_pb2_grpc.add_FleetServiceServicer_to_server, FleetService(parts, supervisor)),
         (agent_pb2_grpc.add_AgentServiceServicer_to_server, AgentService(parts.registry)),
         (tensorcast_pb2_grpc.add_TensorCastServiceServicer_to_server, estimator),
         (health_pb2_grpc.add_HealthServicer_to_server, healthy),

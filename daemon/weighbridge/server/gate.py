@@ -22,6 +22,7 @@ from weighbridge.server.logs import log_event
 
 _HEALTH = "grpc.health.v1.Health"
 _CHECKER = "weighbridge.v1.WeightCheckerService"
+_FLEET = "weighbridge.v1.FleetService"
 
 # By method, or else by service. None: the method looks at its request to decide. What is not here is refused.
 RIGHTS: dict[str, Right | None] = {
@@ -38,6 +39,15 @@ RIGHTS: dict[str, Right | None] = {
     f"{_CHECKER}/ResetTensors": Right.RESET,
     f"{_CHECKER}/Restore": Right.RESET,
     f"{_CHECKER}/Run": None,
+    f"{_FLEET}/ListGuards": Right.READ,
+    f"{_FLEET}/GetStatus": Right.READ,
+    f"{_FLEET}/ListIncidents": Right.READ,
+    f"{_FLEET}/AddGuard": Right.WRITE,
+    f"{_FLEET}/RemoveGuard": Right.WRITE,
+    f"{_FLEET}/DismissIncident": Right.WRITE,
+    f"{_FLEET}/Quarantine": Right.QUARANTINE,
+    f"{_FLEET}/Release": Right.QUARANTINE,
+    f"{_FLEET}/Repair": Right.RESET,
     "weighbridge.v1.AgentService": Right.ATTACH,
     "weighbridge.v1.TensorCastService": Right.READ,
     "grpc.reflection.v1alpha.ServerReflection": Right.READ,

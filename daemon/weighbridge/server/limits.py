@@ -1,5 +1,6 @@
 """What the daemon accepts. docs/operations.md states the same figures."""
 
+import math
 from collections.abc import Collection
 
 from grpc import StatusCode
@@ -25,11 +26,20 @@ MAX_PATH_LENGTH = 4096
 MAX_LABELS = 64
 MAX_PATTERNS = 1024
 MAX_HISTORY_PAGE = 1000
+MAX_INCIDENT_PAGE = 200
+MAX_GUARDS = 4096
+MAX_REQUEST_IDS = 10_000
 
 
 def check_count(what: str, count: int, limit: int) -> None:
     if count > limit:
         raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"too many {what}: {count:,}, and the limit is {limit:,}")
+
+
+def check_amount(what: str, amount: float, most: float = math.inf) -> float:
+    if not (math.isfinite(amount) and 0 <= amount <= most):
+        raise invalid(f"{what} is {amount}; it must be {'zero or more' if most == math.inf else f'from 0 to {most:g}'}")
+    return amount
 
 
 def check_name(what: str, name: str, *, max_length: int = MAX_NAME_LENGTH, required: bool = True) -> str:

@@ -81,3 +81,9 @@ def log_crash(task: "asyncio.Future[Any]") -> None:
     """A callback for tasks that nobody awaits."""
     if not task.cancelled() and (error := task.exception()):
         _logger.error("a background task failed", exc_info=error, extra={"fields": {}})
+
+
+def log_failed_write(write: "asyncio.Future[Any]") -> None:
+    """A callback for writes to the store that nobody awaits."""
+    if not write.cancelled() and (error := write.exception()):
+        log_event("cannot store an engine's state", logging.ERROR, error=str(error))

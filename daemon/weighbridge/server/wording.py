@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping
 
-from weighbridge.v1.report_pb2 import Verdict
+from weighbridge.v1.report_pb2 import VERDICT_FAIL, VERDICT_INCONCLUSIVE, VERDICT_PASS, Report, Verdict
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -26,5 +26,24 @@ def in_one_line(facts: Mapping[int, str]) -> str:
     return "; ".join(by_rank(facts))
 
 
+def worst_verdict(verdicts: Iterable[int]) -> Verdict.ValueType:
+    """Having none is no pass."""
+    seen = set(verdicts)
+    return VERDICT_FAIL if VERDICT_FAIL in seen else VERDICT_PASS if seen == {VERDICT_PASS} else VERDICT_INCONCLUSIVE
+
+
 def verdict_name(verdict: int) -> str:
     return Verdict.Name(Verdict.ValueType(verdict)).removeprefix("VERDICT_")
+
+
+def summarise(report: Report) -> str:
+    if report.verdict == VERDICT_FAIL:
+        more = f", and {len(report.groups) - 1:,} more" if len(report.groups) > 1 else ""
+        detail = (report.groups[0].summary if report.groups else "failed") + more
+    elif report.inconclusive_reasons:
+        detail = report.inconclusive_reasons[0]
+    else:
+        detail = f"{report.tensors_checked:,} tensors, {report.bytes_checked:,} bytes"
+        if report.unchecked:
+            detail += f"; {sum(item.bytes for item in report.unchecked):,} bytes not checked"
+    return f"{report.reference}: {detail}"

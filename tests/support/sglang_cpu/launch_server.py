@@ -1,7 +1,8 @@
-"""Starts SGLang on a CPU for the tests. multiprocessing runs this file's top level again in each of its children."""
+"""Starts SGLang on a CPU for the tests. A child that is spawned runs this file's top level again."""
 
 import contextlib
 import fcntl
+import multiprocessing
 import os
 import runpy
 import socket
@@ -66,6 +67,14 @@ def forward_into_namespace(door):
         in_background(pump, inside, outside)
 
 
+def prepare_ranks():
+    install_probe()
+    if os.environ.get("TEST_LORA"):
+        cpu_shims.ignore_pinning()
+    if os.environ.get("TEST_DRAFT"):
+        cpu_shims.allow_draft()
+
+
 cpu_shims.allow_torchvision()
 if fp8 := os.environ.get("TEST_FP8"):
     cpu_shims.allow_block_fp8(ue8m0=fp8 == "ue8m0")
@@ -75,10 +84,10 @@ if __name__ == "__main__":
         with socket.socket() as control:
             fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
         in_background(forward_into_namespace, socket.socket(fileno=int(door)))
+    if os.environ.get("TEST_START_METHOD", "fork") == "fork":
+        prepare_ranks()
+        multiprocessing.set_start_method("fork")
+        multiprocessing.set_start_method = lambda *args, **kwargs: None
     runpy.run_module("sglang.launch_server", run_name="__main__")
 else:
-    install_probe()
-    if os.environ.get("TEST_LORA"):
-        cpu_shims.ignore_pinning()
-    if os.environ.get("TEST_DRAFT"):
-        cpu_shims.allow_draft()
+    prepare_ranks()

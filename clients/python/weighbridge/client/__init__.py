@@ -28,7 +28,9 @@ _LAZY = {
     "AsyncClient": "clients",
     "AsyncStream": "streams",
     "Client": "clients",
+    "FleetStatus": "reports",
     "ReloadCheck": "reload",
+    "Repair": "reports",
     "ReplicasReport": "reports",
     "Report": "reports",
     "Stream": "streams",
@@ -40,7 +42,7 @@ if TYPE_CHECKING:
     from weighbridge.client.clients import AsyncClient, Client
     from weighbridge.client.endpoint import Tls
     from weighbridge.client.reload import ReloadCheck
-    from weighbridge.client.reports import ReplicasReport, Report, Verdict
+    from weighbridge.client.reports import FleetStatus, Repair, ReplicasReport, Report, Verdict
     from weighbridge.client.streams import AsyncStream, Stream
 else:
 
@@ -63,11 +65,13 @@ __all__ = [
     "Client",
     "DeadlineExceeded",
     "FailedPrecondition",
+    "FleetStatus",
     "Inconclusive",
     "InvalidArgument",
     "NotFound",
     "PermissionDenied",
     "ReloadCheck",
+    "Repair",
     "ReplicasReport",
     "Report",
     "ResourceExhausted",

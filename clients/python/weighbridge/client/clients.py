@@ -8,7 +8,7 @@ from typing import Any, Self
 import grpc
 from google.protobuf.message import Message
 
-from weighbridge.client import checker_calls, estimator_calls, rpcs
+from weighbridge.client import checker_calls, estimator_calls, fleet_calls, rpcs
 from weighbridge.client.binding import Call, Streaming, Unary
 from weighbridge.client.channel import dial
 from weighbridge.client.endpoint import Endpoint, Tls
@@ -31,6 +31,17 @@ class _BaseClient:
     get_record = Unary(checker_calls.get_record)
     run = Streaming(checker_calls.run)
     watch = Streaming(checker_calls.watch)
+
+    add_guard = Unary(fleet_calls.add_guard)
+    list_guards = Unary(fleet_calls.list_guards)
+    remove_guard = Unary(fleet_calls.remove_guard)
+    status = Unary(fleet_calls.status)
+    list_incidents = Unary(fleet_calls.list_incidents)
+    get_incident = Unary(fleet_calls.get_incident)
+    dismiss_incident = Unary(fleet_calls.dismiss_incident)
+    quarantine = Unary(fleet_calls.quarantine)
+    release = Unary(fleet_calls.release)
+    repair = Unary(fleet_calls.repair)
 
     estimate = Unary(estimator_calls.estimate)
     estimate_diffusion = Unary(estimator_calls.estimate_diffusion)

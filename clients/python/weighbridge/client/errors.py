@@ -5,6 +5,11 @@ from typing import TYPE_CHECKING, ClassVar
 if TYPE_CHECKING:
     from weighbridge.client.reports import ReplicasReport, Report
 
+# How the daemon says that a command ran, and only its record is lost. The first release wrote the same words.
+UNSTORED_RESTORE = "the weights ARE restored, but that is not stored: "
+UNSTORED_REPORT = "cannot store the report: "
+ITS_VERDICT = ". Its verdict was "
+
 
 class WeighbridgeError(Exception):
     """A call failed. `code` is the gRPC status code's name, and `message` names the cause."""

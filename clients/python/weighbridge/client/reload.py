@@ -10,6 +10,9 @@ from typing import Self
 from weighbridge.client.checker_calls import Values, as_list
 from weighbridge.client.clients import Client
 from weighbridge.client.errors import (
+    ITS_VERDICT,
+    UNSTORED_REPORT,
+    UNSTORED_RESTORE,
     FailedPrecondition,
     InvalidArgument,
     NotFound,
@@ -53,6 +56,8 @@ class ReloadCheck:
         self.report: Report | None = None
         self.restored = False
         self.snapshot_left = False
+        self.unstored = ""
+        """Why the daemon's history lacks the restore, although it ran. Usually empty."""
         self._client = client
         self._on_disk = on_disk
         self._allow_quant_error = allow_quant_error
@@ -156,7 +161,7 @@ class ReloadCheck:
                 if self._reset_in_doubt and not self._client.describe_engine(self.engine).engine.poisoned:
                     return
                 self._reset_in_doubt = False
-                self._client.restore(self.engine, self.snapshot_name, timeout=timeout)
+                self._write_back(timeout)
                 # A reload can do damage that writing the old bytes back does not mend, such as adding a tensor.
                 after = self._client.compare(self.engine, self.snapshot_name, skip=self._skip)
                 if after.ok:
@@ -165,10 +170,24 @@ class ReloadCheck:
                 reason = "; ".join(text.strip() for text in str(after).split("\n")[1:4])
                 reason, passing = f"it is not shown to match the snapshot: {reason}", after.verdict is not Verdict.FAIL
             except WeighbridgeError as error:
+                if _passed_unstored(error):
+                    self.restored, self.unstored = (
+                        True,
+                        error.message.removeprefix(UNSTORED_REPORT).partition(ITS_VERDICT)[0],
+                    )
+                    return
                 reason, passing = error.message, isinstance(error, Unavailable | FailedPrecondition)
             if not passing or time.monotonic() + _RETRY_PAUSE > give_up:
                 raise RestoreFailed(self.engine, self.snapshot_name, reason)
             time.sleep(_RETRY_PAUSE)
+
+    def _write_back(self, timeout: float) -> None:
+        try:
+            self._client.restore(self.engine, self.snapshot_name, timeout=timeout)
+        except WeighbridgeError as error:
+            if not error.message.startswith(UNSTORED_RESTORE):
+                raise
+            self.unstored = error.message.removeprefix(UNSTORED_RESTORE)
 
     def _drop(self) -> None:
         try:
@@ -176,3 +195,7 @@ class ReloadCheck:
             self.snapshot_left = False
         except WeighbridgeError as error:
             self.snapshot_left = not isinstance(error, NotFound)
+
+
+def _passed_unstored(error: WeighbridgeError) -> bool:
+    return error.message.startswith(UNSTORED_REPORT) and error.message.partition(ITS_VERDICT)[2].startswith("PASS,")

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from weighbridge.client.errors import Inconclusive, WeightsWrong
 from weighbridge.client.text import count, format_bytes, plain
-from weighbridge.v1 import checker_pb2, report_pb2
+from weighbridge.v1 import checker_pb2, fleet_pb2, report_pb2
 
 MAX_SUMMARY_LINES = 30
 
@@ -176,6 +176,58 @@ class ReplicasReport:
 
     def __repr__(self) -> str:
         return f"<ReplicasReport {self}>"
+
+
+@dataclass(frozen=True)
+class FleetStatus:
+    """What is known of the engines. True only when there are some, and each is known to be right."""
+
+    message: fleet_pb2.GetStatusResponse
+
+    @property
+    def engines(self) -> Sequence[fleet_pb2.EngineStatus]:
+        return self.message.engines
+
+    @property
+    def verdict(self) -> Verdict:
+        each = Verdict.worst(Verdict.of(engine.verdict) for engine in self.engines)
+        return Verdict.worst([Verdict.of(self.message.verdict), each])
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict is Verdict.PASS
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+@dataclass(frozen=True)
+class Repair:
+    """How a repair ended. True only when the engine has passed."""
+
+    message: fleet_pb2.RepairResponse
+
+    @property
+    def outcome(self) -> str:
+        """NOT_NEEDED, REPAIRED, RESEND or FAILED."""
+        known = self.message.outcome and self.message.outcome in fleet_pb2.RepairOutcome.values()
+        return fleet_pb2.RepairOutcome.Name(self.message.outcome).removeprefix("REPAIR_OUTCOME_") if known else "FAILED"
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome in ("NOT_NEEDED", "REPAIRED")
+
+    @property
+    def resend(self) -> Sequence[str]:
+        """The tensors that only the trainer has. With `resend_all`, send a whole update."""
+        return self.message.resend
+
+    @property
+    def resend_all(self) -> bool:
+        return self.message.resend_all
+
+    def __bool__(self) -> bool:
+        return self.ok
 
 
 def _require_pass(report: Report | ReplicasReport) -> None:

@@ -19,7 +19,7 @@ from weighbridge.client.errors import (
     WeighbridgeError,
     error_for,
 )
-from weighbridge.v1 import checker_pb2
+from weighbridge.v1 import checker_pb2, fleet_pb2
 
 DEFAULT_TIMEOUT = 120.0
 LONG_TIMEOUT = 1800.0
@@ -81,14 +81,16 @@ def _default_timeout(command: Message, clients_timeout: float | None) -> float:
         return clients_timeout
     if getattr(command, "checkpoint", None) or getattr(command, "keep_values", None):
         return LONG_TIMEOUT
-    return DEFAULT_TIMEOUT if command.DESCRIPTOR.file is checker_pb2.DESCRIPTOR else LONG_TIMEOUT
+    is_quick = command.DESCRIPTOR.file in (checker_pb2.DESCRIPTOR, fleet_pb2.DESCRIPTOR)
+    return DEFAULT_TIMEOUT if is_quick and not isinstance(command, fleet_pb2.RepairRequest) else LONG_TIMEOUT
 
 
 def _safe_to_repeat(command: Message) -> bool:
     """Whether a second try is harmless even if the first one ran, and only its answer was lost."""
     if isinstance(command, checker_pb2.ResetTensorsRequest):
         return bool(command.request_id)
-    return not isinstance(command, checker_pb2.DropSnapshotRequest)
+    once = checker_pb2.DropSnapshotRequest | fleet_pb2.RemoveGuardRequest | fleet_pb2.DismissIncidentRequest
+    return not isinstance(command, once)
 
 
 @dataclass

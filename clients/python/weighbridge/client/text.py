@@ -1,5 +1,6 @@
 """Keeps names that came from users and engines plain text."""
 
+import hashlib
 import unicodedata
 
 # Controls, invisible formatting (which can reorder a line), lone surrogates, unassigned code points, line breaks.
@@ -26,3 +27,11 @@ def format_bytes(size: float) -> str:
         if round(abs(size), 1) < 1024:
             return f"{size:.1f} {unit}"
     return f"{size / 1024:.1f} PiB"
+
+
+def bounded(text: str, length: int) -> str:
+    """Plain text of at most this length. What is cut keeps a digest, so that texts which differed still do."""
+    if len(text) <= length and len(line := plain(text)) <= length:
+        return line
+    end = f"...{hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:16]}"
+    return plain(text[:length])[: length - len(end)] + end

@@ -158,6 +158,8 @@ class Hello(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     ALLOW_RESET_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
+    ALLOW_QUARANTINE_FIELD_NUMBER: _builtins.int
+    QUARANTINE_ID_FIELD_NUMBER: _builtins.int
     engine: _builtins.str
     """The engine's name."""
     group_id: _builtins.str
@@ -180,6 +182,10 @@ class Hello(_message.Message):
     """The torch device."""
     allow_reset: _builtins.bool
     """Whether the engine consents to resets and restores. The agent enforces this too."""
+    allow_quarantine: _builtins.bool
+    """Whether the engine consents to quarantine. The agent enforces this too."""
+    quarantine_id: _builtins.str
+    """The quarantine that the rank is in. Empty for none."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Labels for selectors."""
@@ -204,10 +210,12 @@ class Hello(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         allow_reset: _builtins.bool = ...,
         status: Global___RankStatus | None = ...,
+        allow_quarantine: _builtins.bool = ...,
+        quarantine_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_reset", b"allow_reset", "device", b"device", "engine", b"engine", "group_id", b"group_id", "host", b"host", "kind", b"kind", "labels", b"labels", "model", b"model", "pid", b"pid", "process_id", b"process_id", "rank", b"rank", "status", b"status", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_quarantine", b"allow_quarantine", "allow_reset", b"allow_reset", "device", b"device", "engine", b"engine", "group_id", b"group_id", "host", b"host", "kind", b"kind", "labels", b"labels", "model", b"model", "pid", b"pid", "process_id", b"process_id", "quarantine_id", b"quarantine_id", "rank", b"rank", "status", b"status", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -248,6 +256,8 @@ class RankStatus(_message.Message):
     COPY_FIELD_NUMBER: _builtins.int
     CHECKPOINT_SAMPLE_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    WRITE_COUNT_FIELD_NUMBER: _builtins.int
+    WAKE_COUNT_FIELD_NUMBER: _builtins.int
     state: _checker_pb2.RankState.ValueType
     """READY, ASLEEP or UPDATING."""
     poisoned_snapshot: _builtins.str
@@ -274,6 +284,10 @@ class RankStatus(_message.Message):
     """Which whole copy of the model the rank belongs to, under data parallelism. Each copy moves its own experts."""
     checkpoint_sample: _builtins.str
     """A digest of blocks spread over `checkpoint`'s files, taken when it was loaded. Empty when unknown."""
+    write_count: _builtins.int
+    """Resets, restores and repairs since the rank started."""
+    wake_count: _builtins.int
+    """Times that it has woken from sleep."""
     @_builtins.property
     def snapshots(self) -> _containers.RepeatedCompositeFieldContainer[_checker_pb2.SnapshotInfo]:
         """The snapshots that the rank holds."""
@@ -297,10 +311,12 @@ class RankStatus(_message.Message):
         copy: _builtins.int = ...,
         checkpoint_sample: _builtins.str = ...,
         adapters: _abc.Iterable[Global___LoadedAdapter] | None = ...,
+        write_count: _builtins.int = ...,
+        wake_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "checkpoint", b"checkpoint", "checkpoint_loaded_unix_ns", b"checkpoint_loaded_unix_ns", "checkpoint_sample", b"checkpoint_sample", "copy", b"copy", "poisoned_snapshot", b"poisoned_snapshot", "rearrangement_count", b"rearrangement_count", "snapshots", b"snapshots", "state", b"state", "unversioned_update", b"unversioned_update", "update_count", b"update_count", "weight_version", b"weight_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "checkpoint", b"checkpoint", "checkpoint_loaded_unix_ns", b"checkpoint_loaded_unix_ns", "checkpoint_sample", b"checkpoint_sample", "copy", b"copy", "poisoned_snapshot", b"poisoned_snapshot", "rearrangement_count", b"rearrangement_count", "snapshots", b"snapshots", "state", b"state", "unversioned_update", b"unversioned_update", "update_count", b"update_count", "wake_count", b"wake_count", "weight_version", b"weight_version", "write_count", b"write_count"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -358,6 +374,9 @@ class Command(_message.Message):
     SURVEY_FIELD_NUMBER: _builtins.int
     DESCRIBE_FIELD_NUMBER: _builtins.int
     RECEIVED_FIELD_NUMBER: _builtins.int
+    QUARANTINE_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    REPAIR_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Unique within the stream."""
     deadline_ns: _builtins.int
@@ -402,6 +421,18 @@ class Command(_message.Message):
     def received(self) -> _checker_pb2.WhatArrived:
         """Answered with `received`."""
 
+    @_builtins.property
+    def quarantine(self) -> Global___QuarantineCommand:
+        """Answered with `quarantine`, at once and without `status`: it does not wait for the engine's thread."""
+
+    @_builtins.property
+    def requests(self) -> Global___RequestsCommand:
+        """Answered with `requests`, in the same way."""
+
+    @_builtins.property
+    def repair(self) -> Global___RepairCommand:
+        """Answered with `repaired`. The agent enforces consent."""
+
     def __init__(
         self,
         *,
@@ -417,14 +448,17 @@ class Command(_message.Message):
         survey: Global___SurveyCommand | None = ...,
         describe: _checker_pb2.DescribeEngineRequest | None = ...,
         received: _checker_pb2.WhatArrived | None = ...,
+        quarantine: Global___QuarantineCommand | None = ...,
+        requests: Global___RequestsCommand | None = ...,
+        repair: Global___RepairCommand | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_update_count", b"_if_update_count", "action", b"action", "compare", b"compare", "describe", b"describe", "drop_snapshot", b"drop_snapshot", "if_update_count", b"if_update_count", "received", b"received", "reset_tensors", b"reset_tensors", "restore", b"restore", "snapshot", b"snapshot", "survey", b"survey"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_if_update_count", b"_if_update_count", "action", b"action", "compare", b"compare", "describe", b"describe", "drop_snapshot", b"drop_snapshot", "if_update_count", b"if_update_count", "quarantine", b"quarantine", "received", b"received", "repair", b"repair", "requests", b"requests", "reset_tensors", b"reset_tensors", "restore", b"restore", "snapshot", b"snapshot", "survey", b"survey"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_update_count", b"_if_update_count", "action", b"action", "compare", b"compare", "deadline_ns", b"deadline_ns", "describe", b"describe", "drop_snapshot", b"drop_snapshot", "id", b"id", "if_update_count", b"if_update_count", "lease_ns", b"lease_ns", "received", b"received", "reset_tensors", b"reset_tensors", "restore", b"restore", "snapshot", b"snapshot", "survey", b"survey"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_if_update_count", b"_if_update_count", "action", b"action", "compare", b"compare", "deadline_ns", b"deadline_ns", "describe", b"describe", "drop_snapshot", b"drop_snapshot", "id", b"id", "if_update_count", b"if_update_count", "lease_ns", b"lease_ns", "quarantine", b"quarantine", "received", b"received", "repair", b"repair", "requests", b"requests", "reset_tensors", b"reset_tensors", "restore", b"restore", "snapshot", b"snapshot", "survey", b"survey"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__if_update_count: _TypeAlias = _typing.Literal["if_update_count"]  # noqa: Y015
     _WhichOneofArgType__if_update_count: _TypeAlias = _typing.Literal["_if_update_count", b"_if_update_count"]  # noqa: Y015
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["snapshot", "drop_snapshot", "reset_tensors", "restore", "compare", "survey", "describe", "received"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["snapshot", "drop_snapshot", "reset_tensors", "restore", "compare", "survey", "describe", "received", "quarantine", "requests", "repair"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__if_update_count) -> _WhichOneofReturnType__if_update_count | None: ...
@@ -432,6 +466,192 @@ class Command(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
+
+@_typing.final
+class QuarantineCommand(_message.Message):
+    """Begins, confirms or ends a quarantine. It lasts when the stream ends."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    FOR_REPAIR_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """New for each quarantine. Empty ends it."""
+    for_repair: _builtins.bool
+    """It is part of a repair, so the consent to resets is enough."""
+    reason: _builtins.str
+    """For the engine's log."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        for_repair: _builtins.bool = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["for_repair", b"for_repair", "id", b"id", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___QuarantineCommand: _TypeAlias = QuarantineCommand  # noqa: Y015
+
+@_typing.final
+class QuarantineResult(_message.Message):
+    """A rank's side of a quarantine."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RELEASED_LOCALLY_FIELD_NUMBER: _builtins.int
+    released_locally: _builtins.bool
+    """An operator has ended this quarantine on the rank's host."""
+    def __init__(
+        self,
+        *,
+        released_locally: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["released_locally", b"released_locally"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___QuarantineResult: _TypeAlias = QuarantineResult  # noqa: Y015
+
+@_typing.final
+class RequestsCommand(_message.Message):
+    """Asks which requests the rank has worked on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SINCE_NS_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    since_ns: _builtins.int
+    """On the agent's clock: those that were in a batch at this moment or later."""
+    limit: _builtins.int
+    """The most ids to return."""
+    def __init__(
+        self,
+        *,
+        since_ns: _builtins.int | None = ...,
+        limit: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_since_ns", b"_since_ns", "since_ns", b"since_ns"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since_ns", b"_since_ns", "limit", b"limit", "since_ns", b"since_ns"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__since_ns: _TypeAlias = _typing.Literal["since_ns"]  # noqa: Y015
+    _WhichOneofArgType__since_ns: _TypeAlias = _typing.Literal["_since_ns", b"_since_ns"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__since_ns) -> _WhichOneofReturnType__since_ns | None: ...
+
+Global___RequestsCommand: _TypeAlias = RequestsCommand  # noqa: Y015
+
+@_typing.final
+class RequestsResult(_message.Message):
+    """The requests that a rank worked on. Of ranks that share their batches, one answers for all."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RECORDING_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    recording: _builtins.bool
+    """Whether the engine tells this rank of requests at all."""
+    count: _builtins.int
+    """All of them. Once the rank has forgotten the oldest ids, it may include some from before `since_ns`."""
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that ended first."""
+
+    def __init__(
+        self,
+        *,
+        recording: _builtins.bool = ...,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "ids", b"ids", "recording", b"recording"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequestsResult: _TypeAlias = RequestsResult  # noqa: Y015
+
+@_typing.final
+class RepairCommand(_message.Message):
+    """Rewrites wrong tensors. Set either `snapshot` or `plan`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
+    PLAN_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    EVERYTHING_FIELD_NUMBER: _builtins.int
+    OUTDATED_FIELD_NUMBER: _builtins.int
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    snapshot: _builtins.str
+    """Writes back whatever differs from this snapshot's kept values. Refused if an update has followed the snapshot."""
+    plan: _builtins.bytes
+    """A survey plan document that names the checkpoint to read."""
+    everything: _builtins.bool
+    """With `plan`: any tensor may be wrong."""
+    dry_run: _builtins.bool
+    """Only says what would be written."""
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With `plan`: the wrong tensors, under the checkpoint's names or the engine's."""
+
+    @_builtins.property
+    def outdated(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With `plan`: the checkpoint's tensors that are of another version. A repair that needs one is refused."""
+
+    def __init__(
+        self,
+        *,
+        snapshot: _builtins.str = ...,
+        plan: _builtins.bytes = ...,
+        tensors: _abc.Iterable[_builtins.str] | None = ...,
+        everything: _builtins.bool = ...,
+        outdated: _abc.Iterable[_builtins.str] | None = ...,
+        dry_run: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run", "everything", b"everything", "outdated", b"outdated", "plan", b"plan", "snapshot", b"snapshot", "tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RepairCommand: _TypeAlias = RepairCommand  # noqa: Y015
+
+@_typing.final
+class Repaired(_message.Message):
+    """What a repair wrote on one rank."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENSORS_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    bytes: _builtins.int
+    """Their size on this rank."""
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The tensors, under the engine's names."""
+
+    def __init__(
+        self,
+        *,
+        tensors: _abc.Iterable[_builtins.str] | None = ...,
+        bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Repaired: _TypeAlias = Repaired  # noqa: Y015
 
 @_typing.final
 class SnapshotCommand(_message.Message):
@@ -511,7 +731,9 @@ Global___Renew: _TypeAlias = Renew  # noqa: Y015
 
 @_typing.final
 class Cancel(_message.Message):
-    """Withdraws a command. One that has not started is answered with the error CANCELLED; one that has runs to its end."""
+    """Withdraws a command. One that has not started, or a check that is between two slices, is answered with the error
+    CANCELLED. Any other runs to its end.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -547,10 +769,13 @@ class CommandResult(_message.Message):
     SURVEY_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     RECEIVED_FIELD_NUMBER: _builtins.int
+    QUARANTINE_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    REPAIRED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The command."""
     seconds: _builtins.float
-    """Seconds for which the command held the engine's thread."""
+    """Seconds for which the command held the engine's thread, over all its slices."""
     report: _builtins.bytes
     """The rank's report document."""
     survey: _builtins.bytes
@@ -564,7 +789,8 @@ class CommandResult(_message.Message):
     @_builtins.property
     def error(self) -> _checker_pb2.CommandError:
         """It did not succeed. UNAVAILABLE: the rank is asleep or updating. CANCELLED and DEADLINE_EXCEEDED: it never
-        started. INTERNAL: it raised, perhaps half-way. With any other code it was refused and changed nothing.
+        started, or it is a check that stopped and changed nothing. INTERNAL: it raised, perhaps half-way. With any other
+        code it was refused and changed nothing.
         """
 
     @_builtins.property
@@ -579,6 +805,18 @@ class CommandResult(_message.Message):
     def description(self) -> _checker_pb2.RankDescription:
         """The rank's set-up."""
 
+    @_builtins.property
+    def quarantine(self) -> Global___QuarantineResult:
+        """The rank is in the quarantine that was asked for, unless this says otherwise."""
+
+    @_builtins.property
+    def requests(self) -> Global___RequestsResult:
+        """The requests that the rank worked on."""
+
+    @_builtins.property
+    def repaired(self) -> Global___Repaired:
+        """Tensors were rewritten."""
+
     def __init__(
         self,
         *,
@@ -592,12 +830,15 @@ class CommandResult(_message.Message):
         survey: _builtins.bytes = ...,
         description: _checker_pb2.RankDescription | None = ...,
         received: _builtins.bytes = ...,
+        quarantine: Global___QuarantineResult | None = ...,
+        requests: Global___RequestsResult | None = ...,
+        repaired: Global___Repaired | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "error", b"error", "outcome", b"outcome", "received", b"received", "report", b"report", "snapshot", b"snapshot", "status", b"status", "survey", b"survey", "written", b"written"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "error", b"error", "outcome", b"outcome", "quarantine", b"quarantine", "received", b"received", "repaired", b"repaired", "report", b"report", "requests", b"requests", "snapshot", b"snapshot", "status", b"status", "survey", b"survey", "written", b"written"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "error", b"error", "id", b"id", "outcome", b"outcome", "received", b"received", "report", b"report", "seconds", b"seconds", "snapshot", b"snapshot", "status", b"status", "survey", b"survey", "written", b"written"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "error", b"error", "id", b"id", "outcome", b"outcome", "quarantine", b"quarantine", "received", b"received", "repaired", b"repaired", "report", b"report", "requests", b"requests", "seconds", b"seconds", "snapshot", b"snapshot", "status", b"status", "survey", b"survey", "written", b"written"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["error", "snapshot", "written", "report", "survey", "description", "received"]  # noqa: Y015
+    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["error", "snapshot", "written", "report", "survey", "description", "received", "quarantine", "requests", "repaired"]  # noqa: Y015
     _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
 

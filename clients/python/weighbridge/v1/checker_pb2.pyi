@@ -234,6 +234,10 @@ class Engine(_message.Message):
     WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     SNAPSHOTS_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    VERDICT_FIELD_NUMBER: _builtins.int
+    INCIDENT_ID_FIELD_NUMBER: _builtins.int
+    QUARANTINED_FIELD_NUMBER: _builtins.int
+    ALLOW_QUARANTINE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that commands address it by."""
     kind: _builtins.str
@@ -250,6 +254,14 @@ class Engine(_message.Message):
     """The weight version that all ranks report. Empty when they have none or disagree."""
     problem: _builtins.str
     """Why its ranks cannot be trusted to be one engine's, as when two processes claim one rank. Usually empty."""
+    verdict: _report_pb2.Verdict.ValueType
+    """What is known of its weights, as in EngineStatus."""
+    incident_id: _builtins.int
+    """Its open incident. Zero for none."""
+    quarantined: _builtins.bool
+    """Whether it is in quarantine."""
+    allow_quarantine: _builtins.bool
+    """Whether every rank consents to Quarantine."""
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rank]:
         """One entry for each of them."""
@@ -276,10 +288,14 @@ class Engine(_message.Message):
         weight_version: _builtins.str = ...,
         snapshots: _abc.Iterable[Global___SnapshotInfo] | None = ...,
         problem: _builtins.str = ...,
+        verdict: _report_pb2.Verdict.ValueType = ...,
+        incident_id: _builtins.int = ...,
+        quarantined: _builtins.bool = ...,
+        allow_quarantine: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_reset", b"allow_reset", "kind", b"kind", "labels", b"labels", "model", b"model", "name", b"name", "poisoned", b"poisoned", "problem", b"problem", "ranks", b"ranks", "snapshots", b"snapshots", "weight_version", b"weight_version", "world_size", b"world_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_quarantine", b"allow_quarantine", "allow_reset", b"allow_reset", "incident_id", b"incident_id", "kind", b"kind", "labels", b"labels", "model", b"model", "name", b"name", "poisoned", b"poisoned", "problem", b"problem", "quarantined", b"quarantined", "ranks", b"ranks", "snapshots", b"snapshots", "verdict", b"verdict", "weight_version", b"weight_version", "world_size", b"world_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -661,7 +677,9 @@ class ManifestKey(_message.Message):
     run: _builtins.str
     """The training run that published it. Empty means "default"."""
     weight_version: _builtins.str
-    """The weight version. When verifying, empty means the version that the engine reports."""
+    """The weight version. When verifying, empty means the version that the engine reports, and "latest" the one that
+    the run published last, unless it has one of that name.
+    """
     def __init__(
         self,
         *,
@@ -1139,8 +1157,11 @@ class WatchResponse(_message.Message):
 
     TRIGGER_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
+    UNVERIFIED_UPDATES_FIELD_NUMBER: _builtins.int
     trigger: Global___WatchTrigger.ValueType
     """Why the check was made."""
+    unverified_updates: _builtins.int
+    """Updates since the last result that a later one replaced before they could be verified."""
     @_builtins.property
     def report(self) -> _report_pb2.Report:
         """Its outcome."""
@@ -1150,10 +1171,11 @@ class WatchResponse(_message.Message):
         *,
         trigger: Global___WatchTrigger.ValueType = ...,
         report: _report_pb2.Report | None = ...,
+        unverified_updates: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["report", b"report", "trigger", b"trigger"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["report", b"report", "trigger", b"trigger", "unverified_updates", b"unverified_updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1285,9 +1307,11 @@ class Record(_message.Message):
     id: _builtins.int
     """Grows with each record."""
     kind: _builtins.str
-    """"snapshot", "drop", "reset", "restore", "compare", "verify", "watch" or "manifest"."""
+    """"snapshot", "drop", "reset", "restore", "compare", "verify", "watch", "manifest", "guard", "quarantine" or
+    "repair".
+    """
     engine: _builtins.str
-    """The engine's name. Empty for a manifest."""
+    """The engine's name. Empty for a manifest, and for a guard of a selector."""
     caller: _builtins.str
     """Who asked: a token's or a certificate's name, or else the peer's address."""
     summary: _builtins.str

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from weighbridge.agent.adapter_slots import Slot
-from weighbridge.checker.model.engines.sglang.lora import ADAPTER_PREFIX
+from weighbridge.checker.model.adapters import ADAPTER_PREFIX
 
 # The pool's attributes that map a module's name to a tensor of slots, or to one such tensor for each layer.
 _BUFFERS = ("A_buffer", "B_buffer", "embedding_A_buffer", "embedding_B_buffer", "lm_head_A_buffer", "lm_head_B_buffer")

@@ -8,11 +8,13 @@ import torch.distributed as dist
 
 
 class Board:
-    def __init__(self) -> None:
+    def __init__(self, *, own_connection: bool = False) -> None:
+        """`own_connection` is for another thread, which must not wait behind the scheduler's use of the store."""
         self.rank: int = dist.get_rank()
         self.size: int = dist.get_world_size()
         # A server of one rank keeps its notes to itself.
         shared = dist.distributed_c10d._get_default_store() if self.size > 1 else dist.HashStore()
+        shared = shared.clone() if own_connection else shared  # type: ignore[attr-defined]
         self._store = dist.PrefixStore("weighbridge", shared)
 
     def add(self, counter: str, amount: int = 0) -> int:

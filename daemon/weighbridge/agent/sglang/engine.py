@@ -1,8 +1,8 @@
 """What the agent reads from an SGLang scheduler."""
 
 import socket
-import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import PurePath
 from typing import Any
 
@@ -11,27 +11,18 @@ from sglang.srt.eplb.expert_location import get_global_expert_location_metadata
 
 from weighbridge.agent import settings
 from weighbridge.agent.adapter_slots import Slot
-from weighbridge.agent.base import Engine, Identity, sample_at
+from weighbridge.agent.base import Engine, Identity, just_loaded
 from weighbridge.agent.describe import describe_model, device_of, dtype_name
+from weighbridge.agent.revision import pinned
 from weighbridge.agent.sglang.adapter_slots import slots_of
 from weighbridge.agent.sglang.parallel import expert_maps, placement
 from weighbridge.agent.sglang.prefix_cache import PrefixCacheGuard
-from weighbridge.agent.sglang.release import Release
+from weighbridge.agent.sglang.release import Release, find
 from weighbridge.checker.hints import Hints
 from weighbridge.checker.model import engines
-from weighbridge.checker.model.engines.sglang.lora import ADAPTER_PREFIX, folder_of
+from weighbridge.checker.model.adapters import ADAPTER_PREFIX, folder_of
 from weighbridge.checker.report import Finding
 from weighbridge.v1 import agent_pb2, checker_pb2
-
-
-def _just_loaded(reference: Any) -> agent_pb2.LoadedAdapter:
-    folder = folder_of(reference)
-    return agent_pb2.LoadedAdapter(
-        name=reference.lora_name,
-        checkpoint=folder,
-        checkpoint_loaded_unix_ns=time.time_ns(),
-        checkpoint_sample=sample_at(folder),
-    )
 
 
 class SGLangEngine(Engine):
@@ -99,6 +90,7 @@ class SGLangEngine(Engine):
             device=str(device_of(self._target.model)),
             allow_reset=settings.flag("WEIGHBRIDGE_ALLOW_RESET"),
             labels=settings.labels(),
+            allow_quarantine=settings.flag("WEIGHBRIDGE_ALLOW_QUARANTINE"),
         )
 
     @property
@@ -108,7 +100,8 @@ class SGLangEngine(Engine):
 
     @property
     def checkpoint(self) -> str:
-        return str(self._target.model_config.model_path)
+        config = self._target.model_config
+        return pinned(str(config.model_path), config.revision)
 
     @property
     def weight_version(self) -> str:
@@ -135,9 +128,30 @@ class SGLangEngine(Engine):
     def write_obstacle(self) -> str:
         return self.release.weight_cache_obstacle()
 
+    def loader(self) -> Any:
+        return None if self.release.refuses("update_weights_from_disk", "target", in_update=False) else self._load
+
+    def _load(self, tensors: Iterable[tuple[str, torch.Tensor]], modules: Sequence[torch.nn.Module]) -> None:
+        """SGLang's begin, load and end, for these modules alone: it would post-process the others a second time."""
+        on_device = find("sglang.srt.model_loader.loader.device_loading_context")
+
+        def on_each(step: str) -> None:
+            for module in modules:
+                if hasattr(method := engines.post_processor(module), step):
+                    with on_device(module, torch.device(self._target.device)):
+                        getattr(method, step)(module)
+
+        with getattr(getattr(self._target, "weight_updater", None), "weight_scope", nullcontext)():
+            on_each("restore_weights_before_loading")
+            self._target.model.load_weights(tensors)
+            on_each(engines.POST_PROCESS_METHOD)
+
     def adapters(self) -> list[agent_pb2.LoadedAdapter]:
         references = self.lora_manager.lora_refs if self.lora_manager else {}
-        self._loaded = {key: self._loaded.get(key) or _just_loaded(own) for key, own in references.items()}
+        self._loaded = {
+            key: self._loaded.get(key) or just_loaded(own.lora_name, folder_of(own.lora_path))
+            for key, own in references.items()
+        }
         return [adapter for adapter in self._loaded.values() if adapter.checkpoint]
 
     def warnings(self) -> list[Finding]:

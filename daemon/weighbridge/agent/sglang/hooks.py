@@ -10,8 +10,9 @@ import sglang
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from weighbridge.agent import settings
+from weighbridge.agent.sglang import health
 from weighbridge.agent.sglang.release import find, option
-from weighbridge.agent.sglang.targets import LAUNCH, START, Targets, find_targets
+from weighbridge.agent.sglang.targets import LAUNCH, START, TOKENIZER, Targets, find_targets
 
 if TYPE_CHECKING:
     from weighbridge.agent.sglang.session import Session
@@ -143,6 +144,8 @@ class Hooks:
             raise SystemExit(self._cannot_hook(self.targets.missing or [f"{START} and {LAUNCH}"]))
         HookRegistry.register(LAUNCH, self._before_launch, HookType.BEFORE)
         HookRegistry.register(START, self._start, HookType.AROUND)
+        if settings.may_leave_service():
+            HookRegistry.register(TOKENIZER, health.gate_routes, HookType.AFTER)
         for target, name in self.targets.hooked.items():
             if name in AFTER:
                 HookRegistry.register(target, AFTER[name], HookType.AFTER)
@@ -153,7 +156,8 @@ class Hooks:
         """Why this release cannot be followed, once SGLang has applied the hooks. Empty if it can."""
         # SGLang only logs a hook that it could not apply. A rank that missed an update or a sleep could pass wrong
         # weights or crash, and one that fell back to SGLang's checker would pass in our name.
-        unapplied = [target for target in (START, *self.targets.hooked) if target not in HookRegistry._patched]
+        needed = (START, *self.targets.hooked, *[TOKENIZER] * settings.may_leave_service())
+        unapplied = [target for target in dict.fromkeys(needed) if target not in HookRegistry._patched]
         return self._cannot_hook(missing) if (missing := self.targets.missing + unapplied) else ""
 
     def load_session(self) -> "type[Session]":
@@ -181,6 +185,7 @@ class Hooks:
                 f"Weighbridge does not support --use-ray, whose schedulers load no plugins. {WITHOUT_IT}"
             )
         self._check()
+        health.name_server()
 
     def _around(self, hook: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.session is None:

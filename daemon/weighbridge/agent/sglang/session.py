@@ -10,17 +10,21 @@ from weighbridge.agent import settings
 from weighbridge.agent.adapter_slots import SlotCheckingChecker
 from weighbridge.agent.base import Lifecycle
 from weighbridge.agent.rank import RankAgent
+from weighbridge.agent.sglang import watchdog
 from weighbridge.agent.sglang.board import Board
-from weighbridge.agent.sglang.drop_in import DropIn
 from weighbridge.agent.sglang.engine import SGLangEngine
 from weighbridge.agent.sglang.prefix_cache import PrefixCacheGuard
 from weighbridge.agent.sglang.release import Release, find
-from weighbridge.agent.sglang.route import Route
+from weighbridge.agent.sglang.route.drop_in import DropIn
+from weighbridge.agent.sglang.route.handler import Route
 from weighbridge.agent.sglang.targets import PULL
 from weighbridge.agent.sglang.updates import Updates
 from weighbridge.agent.sglang.version_relay import VERSION_ID
 from weighbridge.agent.warm_up import watching_for_scratch
 from weighbridge.client.channel import open_channel
+
+HEALTH_CHECK = "HEALTH_CHECK"
+"""The ids of the requests that SGLang's health routes make begin with this."""
 
 
 class _Admission:
@@ -62,6 +66,10 @@ class Session:
         self._guards_cache = release.is_io_rank and (identity.allow_reset or self.route is not None)
         if not find(PULL):
             scheduler.input_blocker = _Admission(scheduler.input_blocker, self.admit)
+        watchdog.feed(scheduler, Board(own_connection=True))
+        if sleeper := getattr(scheduler, "idle_sleeper", None):
+            sleep = sleeper.maybe_sleep
+            sleeper.maybe_sleep = lambda: self._agent.is_checking or sleep()
         self._served = False
         self._warmed_up: set[Any] = set()
 
@@ -82,6 +90,8 @@ class Session:
     def run_batch(self, batch: Any, run: Callable[[], Any]) -> Any:
         """The first batch of each kind, which is SGLang's own warm-up, shows which tensors are scratch."""
         self._served = True
+        if self._release.is_io_rank:
+            self._agent.controls.requests.note(one.rid for one in batch.reqs if not one.rid.startswith(HEALTH_CHECK))
         if batch.forward_mode in self._warmed_up:
             return run()
         self._warmed_up.add(batch.forward_mode)

@@ -42,6 +42,8 @@ class CoreLink:
         self._flushes = 0
         self._awake = False
         self._knocked = threading.Event()
+        self._hurry = threading.Event()
+        """A worker's check is waiting for its next slice."""
 
     @classmethod
     def of(cls, core: Any) -> "CoreLink":
@@ -63,7 +65,9 @@ class CoreLink:
         if not (always or state != self._told or (self._may_overwrite and now >= self._next_look)):
             return
         self._told, self._next_look = state, now + BUSY_SECONDS
-        epochs = self._call("weighbridge_sync", *state)
+        epochs, checking = map(list, zip(*self._call("weighbridge_sync", *state), strict=True))
+        if any(checking):
+            self._hurry.set()
         if epochs != (self._epochs or [0] * len(epochs)) and self._flush():
             self._epochs = epochs
 
@@ -104,7 +108,8 @@ class CoreLink:
     def _knock(self) -> None:
         wakeup = resolve_name(targets.WAKEUP)
         while self._core.is_running():
-            time.sleep(IDLE_SECONDS)
+            self._hurry.wait(IDLE_SECONDS)
+            self._hurry.clear()
             if not self._knocked.is_set() and not (self._told and self._told.stepping):
                 self._knocked.set()
                 self._core.input_queue.put_nowait((wakeup, None))

@@ -3,7 +3,7 @@
 import os
 import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
@@ -16,13 +16,15 @@ from weighbridge.agent import settings
 from weighbridge.agent.adapter_slots import Slot
 from weighbridge.agent.base import Engine, Identity
 from weighbridge.agent.describe import describe_model, device_of, dtype_name
+from weighbridge.agent.revision import pinned
+from weighbridge.agent.vllm.adapters import Adapters
 from weighbridge.agent.vllm.core import CoreState
 from weighbridge.checker.hints import Hints, Placement
 from weighbridge.checker.model import engines
-from weighbridge.checker.model.engines.sglang.lora import ADAPTER_PREFIX
-from weighbridge.checker.model.engines.vllm import adapter_slots, scratch_of
+from weighbridge.checker.model.adapters import ADAPTER_PREFIX
+from weighbridge.checker.model.engines.vllm import scratch_of
 from weighbridge.checker.report import TARGET, Cause, Finding, Severity
-from weighbridge.v1 import checker_pb2
+from weighbridge.v1 import agent_pb2, checker_pb2
 
 DRAFT = "draft"
 
@@ -43,17 +45,12 @@ class VLLMEngine(Engine):
         self.cache_epoch = 0
         """The core resets the prefix cache when this changes."""
         self.cache_filled = self.cache_outlived_update = False
-        self.adapter_names: dict[int, str] = {}
-        self.partly_asleep = False
-        """The adapters' slots are not among the weights, and may wake after them."""
+        self.lora = Adapters(self.lora_manager)
 
     @property
     def lora_manager(self) -> Any:
         """It loads adapters. Its `_adapter_manager` holds them."""
         return getattr(self._runner, "lora_manager", None)
-
-    def loaded_adapters(self) -> dict[int, Any]:
-        return dict(self.lora_manager._adapter_manager.list_adapters()) if self.lora_manager else {}
 
     def base_models(self) -> dict[str, Any]:
         if hasattr(self._worker, "get_draft_model"):
@@ -65,24 +62,19 @@ class VLLMEngine(Engine):
         return {TARGET: self._worker.get_model()} | ({DRAFT: draft} if isinstance(draft, torch.nn.Module) else {})
 
     def models(self) -> dict[str, Any]:
-        return self.base_models() | {model: adapter for model, (_, adapter) in self._named_adapters().items()}
-
-    def _named_adapters(self) -> dict[str, tuple[int, Any]]:
-        """Workers never hear of an unload, so a name may have come again under a later id."""
-        held = sorted(self.loaded_adapters().items())
-        return {f"{ADAPTER_PREFIX}{self.adapter_names.get(key, key)}": (key, adapter) for key, adapter in held}
+        return self.base_models() | {ADAPTER_PREFIX + name: adapter for name, adapter in self.lora.by_name().items()}
 
     def slots(self) -> Iterator[tuple[Slot, torch.Tensor]]:
-        if self.lora_manager is None or self.partly_asleep:
-            return
-        active = self.lora_manager._adapter_manager.lora_index_to_id
-        for model, (key, _) in self._named_adapters().items():
-            for name, slots in adapter_slots(self._worker.get_model()) if key in active else ():
-                yield (str(key), model, name), slots[active.index(key)]
+        return self.lora.slots(self._worker.get_model())
+
+    def adapters(self) -> list[agent_pb2.LoadedAdapter]:
+        return self.lora.sources()
 
     def hints(self) -> Hints:
         hints, draft = engines.runner(self._runner)[1], self.base_models().get(DRAFT)
-        return replace(hints, placement=placement(), scratch=[*hints.scratch, *(scratch_of(draft) if draft else ())])
+        scratch = [*hints.scratch, *(scratch_of(draft) if draft else ())]
+        adapters = self.lora.read if self.lora_manager else None
+        return replace(hints, placement=placement(), scratch=scratch, adapters=adapters)
 
     def identity(self) -> Identity:
         model, parallel = self._config.model_config, self._config.parallel_config
@@ -107,6 +99,7 @@ class VLLMEngine(Engine):
             device=str(device_of(self._worker.get_model())),
             allow_reset=settings.flag("WEIGHBRIDGE_ALLOW_RESET"),
             labels=settings.labels(),
+            allow_quarantine=settings.flag("WEIGHBRIDGE_ALLOW_QUARANTINE"),
         )
 
     @property
@@ -116,7 +109,8 @@ class VLLMEngine(Engine):
 
     @property
     def checkpoint(self) -> str:
-        return "" if self._config.load_config.load_format == "dummy" else str(self._config.model_config.model)
+        config = self._config.model_config
+        return "" if self._config.load_config.load_format == "dummy" else pinned(str(config.model), config.revision)
 
     def has_requests(self) -> bool:
         return self.core.has_requests
@@ -131,6 +125,22 @@ class VLLMEngine(Engine):
     def write_obstacle(self) -> str:
         shared = "ipc" in str(self._config.load_config.load_format)
         return "other servers share these weights, through vLLM's weight cache" if shared else ""
+
+    def loader(self) -> Any:
+        return self._load
+
+    def _load(self, tensors: Iterable[tuple[str, torch.Tensor]], modules: Sequence[torch.nn.Module]) -> None:
+        """vLLM's reload leaves the layers that get no tensor as they are. Its worker's would also drop the adapters."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+        model = self._worker.get_model()
+        with set_current_vllm_config(self._config):
+            initialize_layerwise_reload(model)
+            try:
+                model.load_weights(tensors)
+            finally:
+                finalize_layerwise_reload(model, self._config.model_config)
 
     def warnings(self) -> list[Finding]:
         if not self.cache_outlived_update or dist.get_rank():

@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from weighbridge.agent import settings
-from weighbridge.agent.vllm import targets
+from weighbridge.agent.vllm import health, targets
 from weighbridge.agent.vllm.core import IDLE_SECONDS, ROUTE_METHODS, CoreLink
 from weighbridge.agent.vllm.targets import around
 
@@ -108,7 +108,7 @@ def _worker_loop(call: Call, process: Any) -> Any:
             return receive()
         message = Future[Any]()
         waits.put((receive, message))
-        while not wait([message], IDLE_SECONDS).done:
+        while not wait([message], 0 if rank.session.is_checking else IDLE_SECONDS).done:
             rank.session.safe_point(idle=True)
         return message.result()
 
@@ -169,5 +169,7 @@ def install() -> None:
     around(process, "_handle_client_request", _handle)
     if hasattr(core, "set_weight_version"):
         around(core, "set_weight_version", _set_version)
+    if settings.may_leave_service():
+        health.gate_route()
     if settings.flag("WEIGHBRIDGE"):
         around(core, "collective_rpc", _route)

@@ -1,8 +1,11 @@
 """Weighbridge inside one vLLM worker: it follows what the worker does to its weights."""
 
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
+
+from vllm import envs
 
 from weighbridge.agent import settings
 from weighbridge.agent.adapter_slots import SlotCheckingChecker
@@ -10,7 +13,7 @@ from weighbridge.agent.base import Lifecycle
 from weighbridge.agent.rank import RankAgent
 from weighbridge.agent.vllm import drop_in
 from weighbridge.agent.vllm.core import CoreState
-from weighbridge.agent.vllm.engine import VLLMEngine
+from weighbridge.agent.vllm.engine import VLLMEngine, placement
 from weighbridge.agent.vllm.targets import around
 from weighbridge.agent.warm_up import watching_for_scratch
 from weighbridge.client.channel import open_channel
@@ -20,6 +23,12 @@ WARM_UP_STEPS = 2
 _TRANSFER = ("start_weight_update", "start_draft_weight_update", "update_weights", "finish_weight_update")
 
 Call = Callable[[], Any]
+
+
+def _public_id(request_id: str) -> str:
+    """vLLM adds eight random digits to the id that its caller sees."""
+    is_own = getattr(envs, "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION", False)
+    return request_id if is_own else re.sub(r"-[0-9a-f]{8}$", "", request_id)
 
 
 class Session:
@@ -37,6 +46,8 @@ class Session:
         address = settings.text("WEIGHBRIDGE_ADDRESS")
         channel = open_channel(address) if address else None
         self._agent = RankAgent(self.checker, engine, self._life, engine.identity(), channel)
+        self._lists_requests = placement().tp_rank == placement().pp_rank == 0
+        self._agent.controls.requests.public = _public_id
         self._steps = 0
         self._adapters: list[weakref.ref[Any]] = []
         self._asleep: set[str] = set()
@@ -55,22 +66,26 @@ class Session:
             if hasattr(worker, name):
                 around(worker, name, hook)
         if manager := self._engine.lora_manager:
-            around(manager, "_load_adapter", self._load_adapter)
             around(manager._adapter_manager, "activate_adapter", self._activate_adapter)
         # The core calls these by name.
         worker.weighbridge_sync, worker.weighbridge_version = self._sync, self._version_set
         worker.weighbridge_check = self._check
-        worker.weighbridge_poll = lambda: self.safe_point(idle=not self.is_stepping)
+        worker.weighbridge_flag_folder = lambda: str(self._agent.controls.flag.folder)
+        worker.weighbridge_poll = lambda: self.safe_point(idle=not self.is_stepping, unbounded=not self.is_stepping)
 
     @property
     def is_stepping(self) -> bool:
         return self._engine.core.stepping
 
-    def safe_point(self, *, idle: bool) -> None:
+    @property
+    def is_checking(self) -> bool:
+        return self._agent.is_checking
+
+    def safe_point(self, *, idle: bool, unbounded: bool = False) -> None:
         self._end_update()
         if self._engine.lora_manager:
             self._notice_adapters()
-        self._agent.poll(idle)
+        self._agent.poll(idle, unbounded=unbounded)
 
     def begin_update(self) -> None:
         """Frameworks call `load_weights` themselves, many times. That is one update, up to the next safe point."""
@@ -106,7 +121,7 @@ class Session:
                 self.begin_update()
             self._end_update()
 
-    def _sync(self, *state: Any) -> int:
+    def _sync(self, *state: Any) -> tuple[int, bool]:
         engine, core = self._engine, CoreState(*state)
         if core.flushes != engine.core.flushes:
             engine.cache_filled = engine.cache_outlived_update = False
@@ -116,7 +131,7 @@ class Session:
         self._end_update()
         if not core.stepping:
             self.safe_point(idle=True)
-        return self._engine.cache_epoch
+        return self._engine.cache_epoch, self.is_checking
 
     def _version_set(self, version: str) -> None:
         self._end_update()
@@ -129,6 +144,8 @@ class Session:
 
     def _execute(self, call: Call, step: Any) -> Any:
         self.safe_point(idle=False)
+        if self._lists_requests:
+            self._agent.controls.requests.note(step.num_scheduled_tokens)
         if step.total_num_scheduled_tokens:
             self._engine.cache_filled = self._worker.vllm_config.cache_config.enable_prefix_caching
         if self._steps >= WARM_UP_STEPS or self._life.obstacle or not step.total_num_scheduled_tokens:
@@ -147,7 +164,7 @@ class Session:
         self._engine.wait_for_device()  # Kernels that read the weights must end before their memory is released.
         life = self._life
         life.sleep_discards = level >= 2 or life.discarded or (life.asleep and life.sleep_discards)
-        life.asleep = self._engine.partly_asleep = True
+        life.asleep = self._engine.lora.asleep = True
         self._asleep = {"weights", "kv_cache"}
         self._agent.publish()
         return call()
@@ -155,7 +172,7 @@ class Session:
     def _wake(self, call: Call, tags: list[str] | None = None) -> Any:
         result = call()
         self._asleep = set() if tags is None else self._asleep - set(tags)
-        self._engine.partly_asleep = bool(self._asleep)
+        self._engine.lora.asleep = bool(self._asleep)
         if "weights" not in self._asleep:
             self._life.wake()
         self._agent.publish()
@@ -165,13 +182,6 @@ class Session:
         self._agent.close()
         return call()
 
-    def _load_adapter(self, call: Call, lora_request: Any) -> Any:
-        names = self._engine.adapter_names
-        for gone in names.keys() - self._engine.loaded_adapters().keys():
-            del names[gone]
-        names[lora_request.lora_int_id] = lora_request.lora_name
-        return call()
-
     def _activate_adapter(self, call: Call, lora_id: int) -> Any:
         if copied := call():
             self.checker.slot_rewritten(str(lora_id))
@@ -179,7 +189,7 @@ class Session:
 
     def _notice_adapters(self) -> None:
         """Requests load and evict adapters too, and an update drops them all."""
-        now = [weakref.ref(adapter) for _, adapter in sorted(self._engine.loaded_adapters().items())]
+        now = [weakref.ref(adapter) for _, adapter in sorted(self._engine.lora.held().items())]
         if now != self._adapters:
             self._adapters = now
             self._life.rearrangement_count += 1

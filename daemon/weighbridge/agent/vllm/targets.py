@@ -12,6 +12,10 @@ WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
 WORKER = "vllm.v1.worker.gpu_worker:Worker"
 WORKER_PROCESS = "vllm.v1.executor.multiproc_executor:WorkerProc"
 LOADER = "vllm.model_executor.model_loader.base_loader"
+LORA_MODEL = "vllm.lora.lora_model"
+FRONT_END = "vllm.v1.engine.async_llm:AsyncLLM"
+UNHEALTHY = "vllm.v1.engine.exceptions:EngineDeadError"
+"""The one error that the health route answers with 503."""
 WAKEUP = "vllm.v1.engine:EngineCoreRequestType.WAKEUP"
 
 AT_START = (

@@ -1,52 +1,26 @@
 """The numba kernel. It reads raw addresses, so one compiled function serves every dtype and layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
-from numba.extending import intrinsic
 
 from weighbridge.checker.fingerprint import keys, threads
-from weighbridge.checker.fingerprint.jobs import Job
+from weighbridge.checker.fingerprint.intrinsics import inline, kernel, load8, load16, load32, load64
+from weighbridge.checker.fingerprint.jobs import Job, Table
 from weighbridge.checker.fingerprint.keys import Sums
 
 TASK_BYTES = 8 << 20
 """What a thread takes at a time."""
+TASKS_FOR_EACH, SMALLEST_TASK_BYTES = 4, 1 << 20
 SPAN = 1 << 15
 """The most columns whose keys are at hand at once."""
 BLOCK = 256
 """Rows summed before their keys are applied."""
+SCANNED_BYTES = 256 << 10
+"""What is summed before it is scanned for non-finite values, while it is still in the cache."""
 
 u32, u64 = np.uint32, np.uint64
-
-
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compiles on first use, and caches the result wherever numba finds a folder that it may write to."""
-    try:
-        return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
-    except RuntimeError:
-        return numba.njit(nogil=True, error_model="numpy")(function)
-
-
-inline: Any = numba.njit(inline="always", error_model="numpy")
-
-
-def _loader(kind: Any) -> Any:
-    """`load(address, index)`: an element of that kind, as uint64. Checkpoint files do not align their tensors."""
-
-    def load(typing_context: Any, address: Any, index: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            pointer = builder.inttoptr(arguments[0], context.get_value_type(kind).as_pointer())
-            value = builder.load(builder.gep(pointer, [arguments[1]]), align=1)
-            return context.cast(builder, value, kind, numba.uint64)
-
-        return numba.uint64(numba.int64, numba.int64), generate
-
-    return intrinsic(load)
-
-
-load8, load16, load32, _load64 = map(_loader, (numba.uint8, numba.uint16, numba.uint32, numba.uint64))
 
 
 @inline
@@ -62,7 +36,7 @@ def row_key(row: Any) -> Any:
 
 
 @kernel
-def _fill_column_keys(table: Any, start: Any, count: Any) -> None:
+def fill_column_keys(table: Any, start: Any, count: Any) -> None:
     for j in range(count):
         key = (start + j + keys.COLUMN_START) & keys.LOW_31
         key = ((key ^ (key >> 16)) * keys.COLUMN_A) & keys.LOW_31
@@ -72,7 +46,7 @@ def _fill_column_keys(table: Any, start: Any, count: Any) -> None:
 
 @inline
 def _load_mixed(address: Any, index: Any) -> Any:
-    return _mix(_load64(address, index))
+    return _mix(load64(address, index))
 
 
 def _block_summer(load: Any, width: int) -> Any:
@@ -132,6 +106,49 @@ def _sum_block(
         _sum64(address, rows, cols, row_stride, col_stride, table, sums)
 
 
+def _peak_finder(load: Any, kind: Any) -> Any:
+    @inline
+    def peak_of(address: Any, count: Any, stride: Any, flip: Any, mask: Any) -> Any:
+        peak, flip, mask = kind(0), kind(flip), kind(mask)
+        if stride == 1:
+            for j in range(count):
+                peak = max(peak, kind((kind(load(address, j)) ^ flip) & mask))
+        else:
+            for j in range(count):
+                peak = max(peak, kind((kind(load(address, j * stride)) ^ flip) & mask))
+        return u64(peak)
+
+    return peak_of
+
+
+peak8, _peak16 = _peak_finder(load8, np.uint8), _peak_finder(load16, np.uint16)
+_peak32, _peak64 = _peak_finder(load32, u32), _peak_finder(load64, u64)
+
+
+@kernel
+def _reaches(address: Any, width: Any, rows: Any, cols: Any, row_stride: Any, col_stride: Any, limit: Any) -> bool:
+    if row_stride == 1 and (col_stride != 1 or cols == 1):
+        rows, cols, row_stride, col_stride = cols, rows, col_stride, row_stride
+    if row_stride == cols * col_stride:
+        rows, cols = 1, rows * cols
+    flip, mask = 0, (1 << (8 * width - 1)) - 1
+    if width == 1 and limit > mask:
+        flip, mask, limit = limit ^ 0xFF, 0xFF, 0xFF
+    for i in range(rows):
+        first = address + i * row_stride * width
+        if width == 2:
+            peak = _peak16(first, cols, col_stride, 0, mask)
+        elif width == 1:
+            peak = peak8(first, cols, col_stride, flip, mask)
+        elif width == 4:
+            peak = _peak32(first, cols, col_stride, 0, mask)
+        else:
+            peak = _peak64(first, cols, col_stride, 0, 2**63 - 1)
+        if peak >= u64(limit):
+            return True
+    return False
+
+
 @kernel
 def _run(jobs: Any, ends: Any, low: Any, high: Any, first_keys: Any, out: Any) -> None:
     """Adds up the bytes [low, high) of all jobs laid end to end, each cut into strips of SPAN columns.
@@ -147,6 +164,7 @@ def _run(jobs: Any, ends: Any, low: Any, high: Any, first_keys: Any, out: Any) -
         address, width, matrices, rows, cols = job[0], job[1], job[2], job[3], job[4]
         matrix_stride, row_stride, col_stride = job[5], job[6], job[7]
         row, col, band_rows, bands, target = job[8], job[9], job[10], job[11], job[12]
+        limit, found = job[13], job[14]
         start = ends[index] - matrices * rows * cols * width
         if start >= high:
             return
@@ -161,13 +179,16 @@ def _run(jobs: Any, ends: Any, low: Any, high: Any, first_keys: Any, out: Any) -
             if col + left + count <= len(first_keys):
                 table = first_keys[col + left :]
             else:
-                _fill_column_keys(later_keys, col + left, count)
+                fill_column_keys(later_keys, col + left, count)
                 table = later_keys[0:]
+            most = min(BLOCK, max(4, SCANNED_BYTES // row_bytes)) if limit and col_stride == 1 else BLOCK
             while at < stop:
                 matrix, top = at // rows, at % rows
-                height = min(BLOCK, rows - top, stop - at)
+                height = min(most, rows - top, stop - at)
                 corner = address + (matrix * matrix_stride + top * row_stride + left * col_stride) * width
                 _sum_block(corner, width, height, count, row_stride, col_stride, table, sums)
+                if limit and _reaches(corner, width, height, count, row_stride, col_stride, limit):
+                    out[found + matrix] += u64(1)
                 band = target + matrix * bands + (row + top) // band_rows - row // band_rows
                 room = band_rows - (row + top) % band_rows
                 for i in range(height):
@@ -184,26 +205,19 @@ FIRST_KEYS = keys.column_keys(0, 1 << 17)
 class Work:
     """Jobs, ready to be read in any number of slices. The caller keeps their memory alive."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
+    def __init__(self, jobs: Sequence[Job] | Table) -> None:
         self._table = np.array(jobs, dtype=np.int64).reshape(len(jobs), len(Job._fields))
         self._ends = np.cumsum(self._table[:, 1:5].prod(axis=1))
-        self.bytes = int(self._ends[-1]) if jobs else 0
+        self.bytes = int(self._ends[-1]) if len(jobs) else 0
 
     def add(self, low: int, high: int, out: Sums) -> None:
         _run(self._table, self._ends, low, high, FIRST_KEYS, out)
 
     def add_all(self, out: Sums, thread_count: int) -> None:
-        tasks = -(-self.bytes // TASK_BYTES)
-        if tasks <= 1 or thread_count <= 1:
-            for task in range(tasks):
-                self.add(task * TASK_BYTES, (task + 1) * TASK_BYTES, out)
-            return
-        count = len(out)
-        parts = threads.share(
-            tasks,
-            thread_count,
-            lambda: np.zeros(count, u64),
-            lambda sums, task: self.add(task * TASK_BYTES, (task + 1) * TASK_BYTES, sums),
-        )
-        for part in parts:
-            out += part
+        # One module's weights make few whole tasks, and a thread would wait for the last.
+        size = min(TASK_BYTES, max(self.bytes // (TASKS_FOR_EACH * max(thread_count, 1)) + 1, SMALLEST_TASK_BYTES))
+
+        def add_task(sums: Sums, task: int) -> None:
+            self.add(task * size, (task + 1) * size, sums)
+
+        threads.add_up(-(-self.bytes // size), thread_count, out, add_task)

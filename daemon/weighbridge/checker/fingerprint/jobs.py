@@ -3,9 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 from weighbridge.checker.errors import BadInput
 
 MAX_OFFSET = 2**62
+
+Table = npt.NDArray[np.int64]
+"""Jobs, a row for each."""
 
 
 class Job(NamedTuple):
@@ -27,6 +33,23 @@ class Job(NamedTuple):
     band_rows: int
     bands: int
     out: int
+    limit: int = 0
+    """If set, `sums[found + m]` becomes non-zero when matrix m has an element whose bits, less the sign, reach it.
+
+    A limit that has the sign's own bit is for a dtype with a single NaN, and only those very bits reach it.
+    """
+    found: int = 0
+
+    @property
+    def end(self) -> int:
+        """One past the last sum that it adds to."""
+        if self.limit:
+            return self.found + self.matrices
+        return self.out + (self.matrices - 1) * self.bands + count_bands(self.row, self.rows, self.band_rows)
+
+    def moved(self, by: int) -> "Job":
+        """The same, for sums that begin `by` places later."""
+        return self._replace(out=self.out - by, found=self.found - by)
 
 
 def check_offsets(row: int, col: int, band_rows: int) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
+from weighbridge.checker.pauses import pause_point
+
 SLAB_ELEMENTS = 1 << 20
 """The most elements that are copied or converted at once on the CPU. An accelerator takes four times as many."""
 
@@ -26,6 +28,7 @@ def slabs(tensor: torch.Tensor, limit: int = 0) -> Iterator[tuple[int, torch.Ten
     """(offset, view) in C order. Each view is whole rows, or a part of one row."""
     tensor, offset, limit = torch.atleast_1d(tensor), 0, limit or slab_limit(tensor)
     while offset < tensor.numel():
+        pause_point()
         slab = slab_at(tensor, offset, limit)
         yield offset, slab
         offset += slab.numel()

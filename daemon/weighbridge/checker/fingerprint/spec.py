@@ -43,6 +43,7 @@ STACKED_EXPERT_BANDS = 16
 MAX_STACKED_EXPERTS = 4096
 
 MAX_TENSOR_BYTES = 1 << 44
+MAX_DIMENSIONS = 64
 
 _STACK = re.compile(r"(?:^|\.)experts\.[A-Za-z_]\w*(?:\.weight)?$")
 
@@ -125,6 +126,8 @@ class Spec:
 
     @classmethod
     def from_row(cls, row: SpecRow) -> Self:
+        if len(row.shape) > MAX_DIMENSIONS:
+            raise ValueError(f"a tensor has {len(row.shape):,} dimensions, and the limit is {MAX_DIMENSIONS}")
         spec = cls(row.dtype, row.shape, row.bands, row.casts)
         if unknown := set(spec.dtypes) - ITEM_BYTES.keys():
             raise ValueError(f"unknown dtype {unknown.pop()!r}")
@@ -135,6 +138,10 @@ class Spec:
 
 spec_of = lru_cache(maxsize=4096)(Spec)
 """Makes a Spec that equal entries share, along with its cached properties."""
+
+
+def first_nan(dtype: str) -> int:
+    return FIRST_NON_FINITE[dtype] + (dtype != "float8_e4m3fn")
 
 
 def matrix_of(shape: tuple[int, ...]) -> tuple[int, int]:

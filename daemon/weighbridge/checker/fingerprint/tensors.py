@@ -10,15 +10,19 @@ import torch
 
 from weighbridge.checker.errors import BadInput
 from weighbridge.checker.fingerprint import MASK, devices
+from weighbridge.checker.fingerprint.coded import Coded
 from weighbridge.checker.fingerprint.cpu import Work
-from weighbridge.checker.fingerprint.jobs import MAX_OFFSET, Job, check_offsets, count_bands, row_stride_of
-from weighbridge.checker.fingerprint.keys import Sums
-from weighbridge.checker.fingerprint.reference import INTEGERS
+from weighbridge.checker.fingerprint.decoding import ValueWork
+from weighbridge.checker.fingerprint.devices.mapped import is_unmapped
+from weighbridge.checker.fingerprint.devices.queue import DeviceQueue
+from weighbridge.checker.fingerprint.devices.reads import INTEGERS, BitsRead, ValuesRead
+from weighbridge.checker.fingerprint.jobs import MAX_OFFSET, Job, Table, check_offsets, count_bands, row_stride_of
+from weighbridge.checker.fingerprint.keys import Sums, column_keys, row_keys
+from weighbridge.checker.pauses import paced, pause_point
 
 COPY_BYTES = 8 << 20
 """The most that is copied at once, for the rare layouts that the kernels cannot step through."""
-DEVICE_SUMS = 1 << 16
-"""Sums are allocated on a device this many at a time."""
+_FIRST_KEY_INVERSE = pow(int(row_keys(0, 1)[0]) * int(column_keys(0, 1)[0]), -1, 2**64)
 
 
 class Piece(NamedTuple):
@@ -59,9 +63,11 @@ def unreadable(tensor: torch.Tensor) -> str | None:
         count = 1 + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
     try:
         present = tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + count) * tensor.element_size()
-        return None if present and tensor.data_ptr() else "its memory has been freed"
+        if not (present and tensor.data_ptr()):
+            return "its memory has been freed"
     except RuntimeError:
         return "it has no storage"
+    return "its memory has been unmapped" if is_unmapped(tensor) else None
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -79,46 +85,103 @@ class Batch:
 
     def __init__(self) -> None:
         self._jobs: list[Job] = []
+        self._tables: list[Table] = []
+        self._in_place: dict[int, Job] = {}
+        """The jobs that read a whole piece where it lies, by their first sum."""
         self._alive: list[torch.UntypedStorage] = []
-        self._host_sums = 0
+        self._values: ValueWork | None = None
+        self._queues: dict[torch.device, DeviceQueue] = {}
         self._early: list[tuple[int, Sums]] = []
-        self._pools: list[torch.Tensor] = []
-        self._free: dict[torch.device, tuple[int, int]] = {}
-        self._places: list[tuple[int | None, int, int, int]] = []
+        self._places: list[tuple[int, int, int]] = []
+        self.size = 0
+        """The number of sums."""
+        self.collected: list[Sums] = []
+        """What `collect` has returned."""
 
-    def add(self, piece: Piece, *, checked: bool = False) -> int:
-        """Returns the place of the piece's sums in `collect()`. `checked`: `unreadable` has just said no."""
+    def add(self, piece: Piece, *, checked: bool = False, limit: int = 0) -> int:
+        """Returns the place of the piece's sums in `collect()`. `checked`: `unreadable` has just said no.
+
+        With a `limit` from `finite`, the next place has a number for each matrix, which is 0 if all of it is finite.
+        """
+        pause_point()
         tensor, row, col, band_rows, stacked, temporary = piece
         if not checked and (reason := unreadable(tensor)):
             raise BadInput(f"the tensor cannot be fingerprinted: {reason}")
         check_offsets(row, col, band_rows)
         band_rows = band_rows or MAX_OFFSET
-        shape = tensor.shape
+        shape, place = tensor.shape, len(self._places)
         matrices, rows = shape[0] if stacked else 1, math.prod(shape[stacked:-1])
         bands = count_bands(row, rows, band_rows)
-        pool, start = self._reserve(tensor, matrices * bands)
-        self._places.append((pool, start, matrices, bands))
+        out = self._reserve(matrices, bands)
+        found = self._reserve(matrices, 1) if limit else 0
         if tensor.numel():
-            self._read(tensor, stacked, Job(0, 0, 0, 0, 0, 0, 0, 0, row, col, band_rows, bands, start), pool, temporary)
+            job = Job(0, 0, 0, 0, 0, 0, 0, 0, row, col, band_rows, bands, out, limit, found)
+            self._read(tensor, stacked, job, temporary)
+        return place
+
+    def add_values(self, coded: Coded) -> int:
+        """The place of two sums for each matrix: the fingerprint of its values, and one that is 0 if it has no flaws.
+
+        Add the bits of its codes first. A GPU then reads them once for both.
+        """
+        pause_point()
+        assert coded.scales is not None, "values with no scales are their own bits"
+        matrices, rows, cols = coded.shape
+        coded.check(matrices - 1, range(rows), range(cols))
+        if reason := next(filter(None, (unreadable(field.tensor) for field in coded.fields if field)), None):
+            raise BadInput(f"the weight cannot be decoded: {reason}")
+        if self.on_host(coded.codes.tensor):
+            self._values = self._values or ValueWork()
+            self._values.add(coded, self._reserve(matrices, 2))
+        else:
+            self._queue(coded.device).add(ValuesRead(coded.for_kernels(), self._reserve(matrices, 2)))
         return len(self._places) - 1
+
+    def job_of(self, place: int) -> Job | None:
+        """What reads a piece where it lies. None if the piece had to be copied."""
+        return self._in_place.get(self._places[place][0])
+
+    def add_jobs(self, table: Table, tensors: Sequence[torch.Tensor], size: int) -> int:
+        """Reads again by jobs of an earlier batch, a row for each. Returns the place of their `size` sums.
+
+        Each job comes with the tensor that it reads from, which must be the same view of the same memory as it was.
+        """
+        table = table.copy()
+        table[:, Job._fields.index("out")] += self._reserve(1, size)
+        with torch._C.DisableTorchFunctionSubclass():
+            on_host = np.fromiter(map(self.on_host, tensors), np.bool_, len(tensors))
+            self._alive += map(torch.Tensor.untyped_storage, tensors)
+        self._tables.append(table[on_host])
+        for job, tensor in paced(
+            zip(map(Job._make, table[~on_host].tolist()), itertools.compress(tensors, ~on_host), strict=True)
+        ):
+            view = tensor.detach()
+            if skipped := (job.address - view.data_ptr()) // job.width:
+                view = view.as_strided((1,), (1,), view.storage_offset() + skipped)
+            self._queue(view.device).add(BitsRead(job, view))
+        return len(self._places) - 1
+
+    def launch(self) -> None:
+        """Has the devices read now what has been added, and does not wait for them."""
+        for queue in self._queues.values():
+            queue.launch()
 
     def collect(self) -> list[Sums]:
         """For each piece, an array of (matrices, bands)."""
-        host = np.zeros(self._host_sums, np.uint64)
-        if self._jobs:
-            Work(self._jobs).add_all(host, torch.get_num_threads())
-        for start, sums in self._early:
-            host[start : start + len(sums)] += sums
-        pools: dict[int | None, Sums] = {None: host}
-        for device in self._free:
-            indices = [index for index, pool in enumerate(self._pools) if pool.device == device]
-            joined = torch.cat([self._pools[index] for index in indices]).cpu()
-            for index, part in zip(indices, joined.split([len(self._pools[index]) for index in indices]), strict=True):
-                pools[index] = part.numpy().view(np.uint64)
-        return [
-            pools[pool][start : start + matrices * bands].reshape(matrices, bands)
-            for pool, start, matrices, bands in self._places
+        self.launch()
+        sums = np.zeros(self.size, np.uint64)
+        on_host: list[list[Job] | Table] = [self._jobs, *self._tables]
+        for jobs in on_host:
+            if len(jobs):
+                Work(jobs).add_all(sums, torch.get_num_threads())
+        if self._values:
+            self._values.add_all(sums, torch.get_num_threads())
+        for start, part in itertools.chain(self._early, *(queue.collect() for queue in self._queues.values())):
+            sums[start : start + len(part)] += part
+        self.collected = [
+            sums[start : start + count * bands].reshape(count, bands) for start, count, bands in paced(self._places)
         ]
+        return self.collected
 
     def host_work(self) -> Work:
         """What `collect` would read on the CPU, for a caller that reads it in slices and keeps the memory alive."""
@@ -127,18 +190,17 @@ class Batch:
     def on_host(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu
 
-    def _reserve(self, tensor: torch.Tensor, count: int) -> tuple[int | None, int]:
-        if self.on_host(tensor):
-            self._host_sums += count
-            return None, self._host_sums - count
-        pool, start = self._free.get(tensor.device, (-1, 0))
-        if pool < 0 or start + count > len(self._pools[pool]):
-            pool, start = len(self._pools), 0
-            self._pools.append(torch.zeros(max(count, DEVICE_SUMS), dtype=torch.int64, device=tensor.device))
-        self._free[tensor.device] = (pool, start + count)
-        return pool, start
+    def _queue(self, device: torch.device) -> DeviceQueue:
+        if device not in self._queues:
+            self._queues[device] = DeviceQueue(device, devices.kernel_for(device))
+        return self._queues[device]
 
-    def _read(self, tensor: torch.Tensor, stacked: bool, place: Job, pool: int | None, temporary: bool) -> None:
+    def _reserve(self, matrices: int, bands: int) -> int:
+        self._places.append((self.size, matrices, bands))
+        self.size += matrices * bands
+        return self.size - matrices * bands
+
+    def _read(self, tensor: torch.Tensor, stacked: bool, place: Job, temporary: bool) -> None:
         """`place` gives the keys and the sums; its first eight fields are filled in here."""
         width = tensor.element_size()
         if width == 16 or tensor.is_conj() or tensor.is_neg():
@@ -146,40 +208,42 @@ class Batch:
             if width == 16:
                 bits = bits.flatten(-2) if tensor.dim() > stacked else bits
                 place = place._replace(col=2 * place.col)
-            self._read(bits, stacked, place, pool, True)
+            self._read(bits, stacked, place, True)
             return
         shape, strides = tuple(tensor.shape), tensor.stride()
         matrices, matrix_stride = (shape[0], strides[0]) if stacked else (1, 0)
         shape, strides = shape[stacked:] or (1,), strides[stacked:] or (1,)
         row_stride = strides[0] if len(shape) == 2 else row_stride_of(shape[:-1], strides[:-1])
         if row_stride is None:
-            self._read_in_parts(as_bits(tensor), stacked, place, pool)
+            self._read_in_parts(as_bits(tensor), stacked, place)
             return
         sizes, steps = (matrices, math.prod(shape[:-1]), shape[-1]), (matrix_stride, row_stride, strides[-1])
         job = Job(tensor.data_ptr(), width, *sizes, *steps, *place[8:])
-        if pool is not None:
-            devices.kernel_for(tensor.device)(as_bits(tensor).as_strided(sizes, steps), job, self._pools[pool])
+        if not temporary:
+            self._in_place[job.out] = job
+        if not self.on_host(tensor):
+            self._queue(tensor.device).add(BitsRead(job, tensor.detach()), at_once=temporary)
         elif temporary:
-            sums = np.zeros((matrices - 1) * job.bands + count_bands(job.row, job.rows, job.band_rows), np.uint64)
-            Work([job._replace(out=0)]).add_all(sums, torch.get_num_threads())
+            sums = np.zeros(job.end - job.out, np.uint64)
+            Work([job.moved(job.out)]).add_all(sums, torch.get_num_threads())
             self._early.append((job.out, sums))
         else:
             self._jobs.append(job)
             self._alive.append(tensor.untyped_storage())
 
-    def _read_in_parts(self, bits: torch.Tensor, stacked: bool, place: Job, pool: int | None) -> None:
+    def _read_in_parts(self, bits: torch.Tensor, stacked: bool, place: Job) -> None:
         each = bits[0].numel()
         step = COPY_BYTES // (each * bits.element_size())
         for first in range(0, len(bits), step or 1):
             if stacked:
-                moved = place._replace(out=place.out + first * place.bands)
+                moved = place._replace(out=place.out + first * place.bands, found=place.found + first)
             else:
                 row = place.row + first * (each // bits.shape[-1])
                 moved = place._replace(row=row, out=place.out + row // place.band_rows - place.row // place.band_rows)
             if step:
-                self._read(bits[first : first + step].contiguous(), stacked, moved, pool, True)
+                self._read(bits[first : first + step].contiguous(), stacked, moved, True)
             else:
-                self._read(bits[first], False, moved, pool, True)
+                self._read(bits[first], False, moved, True)
 
 
 def band_sums(pieces: Iterable[Piece]) -> list[Sums]:
@@ -196,6 +260,12 @@ def fingerprints(pieces: Iterable[Piece]) -> list[int]:
 
 def fingerprint(tensor: torch.Tensor, row: int = 0, col: int = 0) -> int:
     return fingerprints([Piece(tensor, row, col)])[0]
+
+
+def value_from(sums: Sums, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor of one element of up to 4 bytes, on the CPU, from its fingerprint. That spares a wait for its device."""
+    bits = int(sums[0, 0]) * _FIRST_KEY_INVERSE & MASK
+    return torch.tensor([bits], dtype=torch.int64, device="cpu").view(dtype)[:1]
 
 
 def shard_pieces(tensor: torch.Tensor, start: Sequence[int], whole: Sequence[int]) -> list[Piece]:

@@ -10,10 +10,17 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import numpy as np
+
+from weighbridge.checker.fingerprint.keys import Sums
+from weighbridge.checker.pauses import is_sliced, pause_point
+
 T = TypeVar("T")
 
 MAX_THREADS = 32
 """Memory is saturated well before this."""
+TASKS_BETWEEN_PAUSES, TASKS_BETWEEN_BEATS = 2, 128
+"""For each thread: while an engine waits, and while only its watchdog does."""
 
 _pool: ThreadPoolExecutor
 
@@ -50,3 +57,20 @@ def share(tasks: int, threads: int, new_state: Callable[[], T], work: Callable[[
         started = [helper for helper in helpers if not helper.cancel()]
         others = [helper.result() for helper in started]
     return states + others
+
+
+def add_up(tasks: int, threads: int, out: Sums, work: Callable[[Sums, int], object]) -> None:
+    """Has every task, of a millisecond or two, add to `out`. The check may pause while no thread is at work."""
+    step = max(threads, 1) * (TASKS_BETWEEN_PAUSES if is_sliced() else TASKS_BETWEEN_BEATS)
+    for first in range(0, tasks, step):
+        pause_point()
+        _add_some(range(first, min(first + step, tasks)), threads, out, work)
+
+
+def _add_some(tasks: range, threads: int, out: Sums, work: Callable[[Sums, int], object]) -> None:
+    if len(tasks) <= 1 or threads <= 1:
+        for task in tasks:
+            work(out, task)
+        return
+    for part in share(len(tasks), threads, lambda: np.zeros_like(out), lambda sums, at: work(sums, tasks[at])):
+        np.add(out, part, out=out)

@@ -5,10 +5,8 @@ from typing import Self
 
 import torch
 
-from weighbridge.checker.formats import numbers
-from weighbridge.checker.formats.base import Metadata, Quantised, ceil_div, sibling, stack, widen
-
-NIBBLE_OF_CHANNEL = (0, 4, 1, 5, 2, 6, 3, 7)
+from weighbridge.checker.fingerprint.coded import Coded, Field, Number
+from weighbridge.checker.formats.base import Metadata, Quantised, sibling, stack
 
 
 class Awq(Quantised):
@@ -35,14 +33,8 @@ class Awq(Quantised):
             return None
         return cls((codes, scale, zero), words, scales, zeros)
 
-    def _channels(self, words: torch.Tensor, start: int, stop: int) -> torch.Tensor:
-        nibbles = numbers.unpack(words[:, start // 8 : ceil_div(stop, 8)], 4).unflatten(1, (-1, 8))
-        ordered = torch.stack([nibbles[..., nibble] for nibble in NIBBLE_OF_CHANNEL], dim=-1).flatten(1)
-        return ordered[:, start % 8 : start % 8 + stop - start].T
-
-    def codes(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        zeros = widen(self._channels(self._zeros[matrix], start, stop), self._group, self.cols)
-        return (self._channels(self._words[matrix], start, stop) - zeros).float()
-
-    def scales(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        return widen(self._scales[matrix, :, start:stop].T.float(), self._group, self.cols)
+    def coded(self) -> Coded:
+        block = (1, self._group)
+        codes = Field(self._words.mT, number=Number.UNSIGNED, bits=4, packs_rows=True, interleaved=True)
+        zeros = codes._replace(tensor=self._zeros.mT, block=block)
+        return Coded(self.shape, codes, Field(self._scales.mT, block), zeros)

@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 
+from weighbridge.checker.fingerprint.coded import Coded
 from weighbridge.checker.formats import numbers
 
 CHUNK_ELEMENTS = 1 << 20
@@ -38,6 +39,8 @@ class Quantised(ABC):
     """The tensor of codes is the transposed view of the weight."""
     swizzles = False
     """Kernels may want its scales in another order, under the same shape."""
+    is_rounded_into = False
+    """Engines quantise weights to this format as they load them."""
 
     @classmethod
     @abstractmethod
@@ -45,41 +48,24 @@ class Quantised(ABC):
         """The weight whose codes are `tensors[codes]`, if it is in this format."""
 
     @abstractmethod
-    def codes(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        """The numbers that rows [start, stop) encode, less any zero point: float32, (stop - start, cols)."""
+    def coded(self) -> Coded:
+        """Where its codes and scales lie. Torch and the kernels all decode it from this."""
 
-    @abstractmethod
-    def scales(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        """Their scales: float32, and broadcastable to the same shape."""
-
-    def sample(self, rows: torch.Tensor, cols: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """Codes and scales where these rows and columns cross. None for a format that no engine rounds into."""
-        return None
-
-    def code_slack(self, codes: torch.Tensor) -> torch.Tensor:
-        """How far honest rounding may have moved each code."""
-        return torch.full_like(codes, 0.5)
-
-    def flaws(self) -> torch.Tensor | None:
-        """For a format that repeats scales, how many rows break the repetition. It stays on the device."""
-        return None
+    @property
+    def spacing(self) -> numbers.Spacing:
+        return numbers.INTEGER
 
     def defect(self) -> str | None:
         """What makes these bytes an invalid encoding, if anything does."""
-        flaws = self.flaws()
-        count = 0 if flaws is None else int(flaws)
-        return f"{count} of its rows disagree with their block about its scale" if count else None
+        return None
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.matrices, self.rows, self.cols
 
     def values(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        return self.codes(matrix, start, stop) * self.scales(matrix, start, stop)
-
-    def slack(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        """How far honest rounding may have moved each value."""
-        return self.code_slack(self.codes(matrix, start, stop)) * self.scales(matrix, start, stop).abs()
+        coded = self.coded()
+        return coded.codes_of(matrix, start, stop) * coded.scales_of(matrix, start, stop)
 
     def row_chunks(self) -> Iterator[tuple[int, int]]:
         step = max(1, CHUNK_ELEMENTS * (1 if self.device.type == "cpu" else 4) // self.cols)
@@ -93,17 +79,6 @@ def stack(tensor: torch.Tensor) -> torch.Tensor:
     """A matrix as a stack of one."""
     tensor = tensor.as_subclass(torch.Tensor).detach()
     return tensor if tensor.dim() == 3 else tensor[None]
-
-
-def pick(tensor: torch.Tensor, rows: torch.Tensor, cols: torch.Tensor) -> torch.Tensor:
-    """Where these rows and columns cross in each matrix of a stack: (matrices * rows, cols)."""
-    bits = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-    picked = bits.index_select(1, rows).flatten(0, 1)
-    return picked.gather(1, cols.expand(len(picked), -1)).view(tensor.dtype)
-
-
-def pick_fp4(pairs: torch.Tensor, rows: torch.Tensor, cols: torch.Tensor) -> torch.Tensor:
-    return numbers.decode_fp4(pick(pairs, rows, cols // 2) >> (cols % 2 * 4).to(torch.uint8))[:, ::2]
 
 
 def ceil_div(length: int, block: int) -> int:
@@ -126,18 +101,6 @@ def sibling(codes: str, tensors: Mapping[str, object], *roles: str) -> str | Non
 
 def scale_of(codes: str, tensors: Mapping[str, object]) -> str | None:
     return sibling(codes, tensors, *_SCALE_ROLES)
-
-
-def spread(grid: torch.Tensor, block: tuple[int, int], start: int, stop: int, cols: int) -> torch.Tensor:
-    """For rows [start, stop), the entry of `grid` (one for each block) that each element falls under."""
-    rows = grid[start:stop] if block[0] == 1 else grid[torch.arange(start, stop, device=grid.device) // block[0]]
-    return widen(rows, block[1], cols)
-
-
-def widen(rows: torch.Tensor, block_cols: int, cols: int) -> torch.Tensor:
-    if rows.shape[1] == 1:
-        return rows
-    return rows[:, :, None].expand(-1, -1, block_cols).reshape(len(rows), -1)[:, :cols]
 
 
 def per_row(scale: torch.Tensor, matrices: int, rows: int, widths: tuple[int, ...]) -> torch.Tensor | None:

@@ -2,13 +2,15 @@
 
 import torch
 
+from weighbridge.checker.fingerprint.coded import NUMBER_OF, Coded, Field
 from weighbridge.checker.formats import numbers
-from weighbridge.checker.formats.base import Quantised, ceil_div, pick, spread
+from weighbridge.checker.formats.base import Quantised
 
 
 class ByteCodes(Quantised):
     """FP8 or INT8 codes under a grid of scales, one for each block."""
 
+    is_rounded_into = True
     saturates = False
 
     def __init__(
@@ -20,35 +22,15 @@ class ByteCodes(Quantised):
         self._grid = grid
         self.zero_points: torch.Tensor | None = None
 
-    def grid(self, matrix: int, first: int, last: int) -> torch.Tensor:
-        """Rows [first, last) of the grid of scales, as float32."""
-        return numbers.decode_scales(self._grid[matrix, first:last])
+    def coded(self) -> Coded:
+        codes = Field(self.bytes, number=NUMBER_OF[self.dtype])
+        zeros = None if self.zero_points is None else Field(self.zero_points, self.block)
+        return Coded(self.shape, codes, numbers.scale_field(self._grid, self.block), zeros)
 
-    def codes(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        codes = numbers.decode_bytes(self.bytes[matrix, start:stop], self.dtype)
-        if self.zero_points is None:
-            return codes
-        return codes - spread(self.zero_points[matrix], self.block, start, stop, self.cols).float()
-
-    def scales(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        first = start // self.block[0]
-        grid, top = self.grid(matrix, first, ceil_div(stop, self.block[0])), first * self.block[0]
-        return spread(grid, self.block, start - top, stop - top, self.cols)
-
-    def sample(self, rows: torch.Tensor, cols: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        blocks = rows // self.block[0], cols // self.block[1]
-        codes = numbers.decode_bytes(pick(self.bytes, rows, cols), self.dtype)
-        if self.zero_points is not None:
-            codes = codes - pick(self.zero_points, *blocks).float()
-        return codes, self._scales_at(*blocks)
-
-    def _scales_at(self, rows: torch.Tensor, cols: torch.Tensor) -> torch.Tensor:
-        return numbers.decode_scales(pick(self._grid, rows, cols))
-
-    def code_slack(self, codes: torch.Tensor) -> torch.Tensor:
-        if self.dtype is torch.int8:
-            return super().code_slack(codes)
-        return numbers.fp8_slack(codes, self.dtype, saturates=self.saturates)
+    @property
+    def spacing(self) -> numbers.Spacing:
+        is_integer = self.dtype is torch.int8
+        return numbers.INTEGER if is_integer else numbers.fp8_spacing(self.dtype, saturates=self.saturates)
 
 
 def kind_of(codes: torch.Tensor) -> str | None:

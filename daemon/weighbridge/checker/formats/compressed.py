@@ -5,9 +5,9 @@ from typing import Self
 
 import torch
 
+from weighbridge.checker.fingerprint.coded import Coded, Field, Number
 from weighbridge.checker.formats import numbers
 from weighbridge.checker.formats.base import Metadata, Quantised, ceil_div, sibling, stack
-from weighbridge.checker.formats.gptq import by_group
 
 
 class CompressedInt(Quantised):
@@ -49,20 +49,11 @@ class CompressedInt(Quantised):
             found.members += (order,)
         return found
 
-    def _by_group(self, table: torch.Tensor, matrix: int) -> torch.Tensor:
-        return by_group(table, None if self._order is None else self._order[matrix], self.cols)
-
-    def _signed(self, words: torch.Tensor) -> torch.Tensor:
-        return numbers.unpack(words, self._bits) - (1 << (self._bits - 1))
-
-    def codes(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        codes = self._signed(self._words[matrix, start:stop])[:, : self.cols].float()
-        if self._zeros is None:
-            return codes
-        zeros = self._zeros[matrix]
-        if zeros.dtype is torch.int32:
-            zeros = self._signed(zeros.T).T
-        return codes - self._by_group(zeros[start:stop].float(), matrix)
-
-    def scales(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        return self._by_group(self._scales[matrix, start:stop].float(), matrix)
+    def coded(self) -> Coded:
+        block = (1, self.cols // self._scales.shape[2])
+        codes = Field(self._words, number=Number.LESS_8 if self._bits == 4 else Number.LESS_128, bits=self._bits)
+        zeros = None if self._zeros is None else Field(self._zeros, block)
+        if zeros and zeros.tensor.dtype is torch.int32:
+            zeros = zeros._replace(number=codes.number, bits=self._bits, packs_rows=True)
+        groups = None if self._order is None else Field(self._order[:, None])
+        return Coded(self.shape, codes, Field(self._scales, block), zeros, groups=groups)

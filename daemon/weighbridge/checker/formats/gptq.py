@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from weighbridge.checker.formats import numbers
+from weighbridge.checker.fingerprint.coded import Coded, Field, Number
 from weighbridge.checker.formats.base import Metadata, Quantised, ceil_div, sibling, stack
 
 
@@ -36,26 +36,10 @@ class Gptq(Quantised):
             )
         return cls((codes, scale, zero), tensors, bits) if cols % groups == 0 else None
 
-    def _by_group(self, table: torch.Tensor, matrix: int) -> torch.Tensor:
-        """(channels, K) from (groups, channels)."""
-        return by_group(table.T, None if self._order is None else self._order[matrix], self.cols)
-
-    def codes(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        per_word = 32 // self._bits
-        zeros = numbers.unpack(self._zeros[matrix, :, start // per_word : ceil_div(stop, per_word)], self._bits)
+    def coded(self) -> Coded:
+        block = (1, ceil_div(self.cols, self._scales.shape[1]))
+        codes = Field(self._words.mT, number=Number.UNSIGNED, bits=self._bits)
         # The format stores each zero point less one.
-        zeros = zeros[:, start % per_word : start % per_word + stop - start] + 1
-        codes = numbers.unpack(self._words[matrix, :, start:stop].T, self._bits)
-        return (codes - self._by_group(zeros, matrix)).float()
-
-    def scales(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        return self._by_group(self._scales[matrix, :, start:stop].float(), matrix)
-
-
-def by_group(table: torch.Tensor, order: torch.Tensor | None, cols: int) -> torch.Tensor:
-    """(rows, cols) from (rows, groups). A column whose group does not exist decodes as NaN."""
-    groups = table.shape[1]
-    if order is None:
-        return table[:, torch.arange(cols, device=table.device) // ceil_div(cols, groups)]
-    valid = order.long().clamp(0, groups - 1)
-    return torch.where(valid == order, table[:, valid].float(), torch.nan)
+        zeros = Field(self._zeros.mT, block, Number.PLUS_1, self._bits, packs_rows=True)
+        groups = None if self._order is None else Field(self._order[:, None])
+        return Coded(self.shape, codes, Field(self._scales.mT, block), zeros, groups=groups)

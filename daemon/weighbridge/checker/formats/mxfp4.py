@@ -5,15 +5,16 @@ from typing import Self
 
 import torch
 
+from weighbridge.checker.fingerprint.coded import Coded, Field, Number
 from weighbridge.checker.formats import numbers
-from weighbridge.checker.formats.base import Metadata, Quantised, pick, pick_fp4, scale_of, stack, widen
+from weighbridge.checker.formats.base import Metadata, Quantised, scale_of, stack
 
 GROUP = 32
 
 
 class Mxfp4(Quantised):
     name = "MXFP4"
-    swizzles = True
+    is_rounded_into = swizzles = True
 
     def __init__(self, members: tuple[str, ...], pairs: torch.Tensor, scales: torch.Tensor) -> None:
         self.members, self.device = members, pairs.device
@@ -35,15 +36,10 @@ class Mxfp4(Quantised):
         pairs = pairs.detach().view(torch.uint8)
         return cls((codes, scale), pairs if scales.dim() == 3 else pairs[None], stack(scales))
 
-    def codes(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        return numbers.decode_fp4(self._pairs[matrix, start:stop])
+    def coded(self) -> Coded:
+        codes = Field(self._pairs.flatten(2), number=Number.E2M1, bits=4)
+        return Coded(self.shape, codes, numbers.scale_field(self._scales, (1, GROUP)))
 
-    def scales(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        return widen(numbers.decode_scales(self._scales[matrix, start:stop]), GROUP, self.cols)
-
-    def sample(self, rows: torch.Tensor, cols: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        scales = numbers.decode_scales(pick(self._scales, rows, cols // GROUP))
-        return pick_fp4(self._pairs.flatten(2), rows, cols), scales
-
-    def code_slack(self, codes: torch.Tensor) -> torch.Tensor:
-        return numbers.fp4_slack(codes, saturates=True)
+    @property
+    def spacing(self) -> numbers.Spacing:
+        return numbers.SATURATING_FP4

@@ -5,25 +5,16 @@ from typing import Self
 
 import torch
 
+from weighbridge.checker.fingerprint.coded import Coded, Field, Number
 from weighbridge.checker.formats import numbers
-from weighbridge.checker.formats.base import (
-    Metadata,
-    Quantised,
-    per_row,
-    pick,
-    pick_fp4,
-    scale_of,
-    sibling,
-    stack,
-    widen,
-)
+from weighbridge.checker.formats.base import Metadata, Quantised, per_row, scale_of, sibling, stack
 
 GROUP = 16
 
 
 class Nvfp4(Quantised):
     name = "NVFP4"
-    swizzles = True
+    is_rounded_into = swizzles = True
 
     def __init__(
         self, members: tuple[str, ...], pairs: torch.Tensor, scales: torch.Tensor, outer: torch.Tensor
@@ -48,21 +39,15 @@ class Nvfp4(Quantised):
         outer = per_row(tensors[name], len(scales), scales.shape[1], metadata.widths)
         return None if outer is None else cls((codes, scale, name), pairs, scales, outer)
 
-    def codes(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        return numbers.decode_fp4(self._pairs[matrix, start:stop])
+    @property
+    def _divides(self) -> bool:
+        """compressed-tensors stores the reciprocal of what ModelOpt and torchao store."""
+        return self.members[-1].endswith("global_scale")
 
-    def scales(self, matrix: int, start: int, stop: int) -> torch.Tensor:
-        scales = self._product(self._scales[matrix, start:stop], self._outer[matrix, start:stop])
-        return widen(scales, GROUP, self.cols)
+    def coded(self) -> Coded:
+        codes, scales = Field(self._pairs, number=Number.E2M1, bits=4), Field(self._scales, (1, GROUP))
+        return Coded(self.shape, codes, scales, outer=Field(self._outer, (1, self.cols)), divides=self._divides)
 
-    def sample(self, rows: torch.Tensor, cols: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        scales = self._product(pick(self._scales, rows, cols // GROUP), self._outer[:, rows].flatten(0, 1))
-        return pick_fp4(self._pairs, rows, cols), scales
-
-    def _product(self, inner: torch.Tensor, outer: torch.Tensor) -> torch.Tensor:
-        inner, outer = numbers.decode_scales(inner), outer.float()
-        # compressed-tensors stores the reciprocal of what ModelOpt and torchao store.
-        return inner / outer if self.members[-1].endswith("global_scale") else inner * outer
-
-    def code_slack(self, codes: torch.Tensor) -> torch.Tensor:
-        return numbers.fp4_slack(codes)
+    @property
+    def spacing(self) -> numbers.Spacing:
+        return numbers.FP4

@@ -5,9 +5,10 @@ from typing import Self
 
 import torch
 
-from weighbridge.checker.formats import numbers
-from weighbridge.checker.formats.base import Metadata, ceil_div, pick, scale_of, stack
+from weighbridge.checker.fingerprint.coded import Coded, Field, Number, look_up, unpack
+from weighbridge.checker.formats.base import Metadata, ceil_div, scale_of, stack
 from weighbridge.checker.formats.byte_codes import ByteCodes, kind_of
+from weighbridge.checker.pauses import paced
 
 BLOCK_COLS = (128, 32, 64, 256)
 
@@ -35,22 +36,20 @@ class PackedUe8m0(ByteCodes):
                 return found
         return None
 
-    def grid(self, matrix: int, first: int, last: int) -> torch.Tensor:
-        return numbers.unpack_ue8m0(self._grid[matrix, first:last], ceil_div(self.cols, self.block[1]))
-
-    def _scales_at(self, rows: torch.Tensor, cols: torch.Tensor) -> torch.Tensor:
-        return numbers.decode_scales((pick(self._grid, rows, cols // 4) >> cols % 4 * 8).to(torch.uint8))
+    def coded(self) -> Coded:
+        scales = Field(self._grid, self.block, Number.UE8M0, bits=8)
+        return super().coded()._replace(scales=scales, agreeing_rows=self.block_rows or 0)
 
     def block_scales(self, block_rows: int = 128) -> torch.Tensor:
         """The inverse of the packing: float32 (matrices, ceil(N / block_rows), ceil(K / k))."""
-        return numbers.unpack_ue8m0(self._grid[:, ::block_rows], ceil_div(self.cols, self.block[1]))
+        return look_up(unpack(self._grid[:, ::block_rows], 8)[..., : ceil_div(self.cols, self.block[1])], Number.UE8M0)
 
-    def flaws(self) -> torch.Tensor | None:
+    def defect(self) -> str | None:
         if not self.block_rows:
             return None
         count = ceil_div(self.cols, self.block[1])
         firsts = torch.arange(self.rows, device=self.device) // self.block_rows * self.block_rows
         total = torch.zeros((), dtype=torch.int64, device=self.device)
-        for words in self._grid:
-            total += numbers.unpack(words ^ words[firsts], 8)[:, :count].any(dim=1).sum()
-        return total
+        for words in paced(self._grid):
+            total += unpack(words ^ words[firsts], 8)[:, :count].any(dim=1).sum()
+        return f"{rows} of its rows disagree with their block about its scale" if (rows := int(total)) else None

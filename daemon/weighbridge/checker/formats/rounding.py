@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from weighbridge.checker.fingerprint import differences
+from weighbridge.checker.fingerprint.differences import Window
 from weighbridge.checker.formats import Quantised, numbers
+from weighbridge.checker.pauses import pause_point
 from weighbridge.checker.report import Cause
 
 INTERMEDIATE = 2**-7
@@ -33,13 +36,41 @@ TINY = 1e-9
 """Quantisers clamp the scale of a block of near-zeros."""
 
 
-def coarsest(codes: torch.dtype, size: torch.Tensor, largest: torch.Tensor) -> torch.Tensor:
-    """The most that a sound quantiser moves values of these sizes, given the largest of their neighbours.
+def coarsest_shares(codes: torch.dtype) -> tuple[float, float]:
+    """The most that a sound quantiser moves a value: a share of its own size, and one of its largest neighbour's.
 
     A weight's scale says how far rounding may have moved a value, and one that is far too large would excuse anything.
     """
-    own, shared = (2.0**-3, 2.0**-10) if codes in numbers.FP8 else (0.0, 2.0**-4 if codes is torch.int8 else 0.34)
-    return size * own + (largest * shared + TINY)
+    return (2.0**-3, 2.0**-10) if codes in numbers.FP8 else (0.0, 2.0**-4 if codes is torch.int8 else 0.34)
+
+
+class Allowance(NamedTuple):
+    """How far a value may be from an expected one of some size, where `old` and `new` are the two codes' slack:
+
+    old + min(new, MAX_COARSENING * old + own * size + floor) + extra * size + least
+    """
+
+    old: numbers.Spacing = numbers.EXACT
+    new: numbers.Spacing = numbers.EXACT
+    own: float = 0.0
+    floor: float = 0.0
+    extra: float = 0.0
+    least: float = 0.0
+
+    def rule(self) -> tuple[float, ...]:
+        """As the kernel takes it."""
+        return (*self.old, *self.new, MAX_COARSENING, *self[2:], INTERMEDIATE)
+
+
+def _are_on_host(*windows: Window) -> bool:
+    return all(window.coded.codes.tensor.is_cpu for window in windows)
+
+
+def largest_in(window: Window) -> float:
+    """The largest finite magnitude."""
+    if _are_on_host(window):
+        return differences.largest(window)
+    return float(window.values().abs_().nan_to_num_(0.0, 0.0).max())
 
 
 class Tally:
@@ -73,10 +104,28 @@ class Tally:
         totals = (beyond, difference.abs(), gain, gain**2, room * weight.abs(), weight**2, share, share**2)
         squares = (difference.double() ** 2, expected.nan_to_num(0.0, 0.0, 0.0).double() ** 2)
         peaks = (difference.abs().max(), (difference / middle).nan_to_num(0.0, 0.0, 0.0).abs().max())
-        sums = torch.stack(
-            [*(one.sum(dtype=torch.float64) for one in (*totals, *squares)), *(one.double() for one in peaks)]
-        ).tolist()
-        self.count += expected.numel()
+        sums = [*(one.sum(dtype=torch.float64) for one in (*totals, *squares)), *(one.double() for one in peaks)]
+        self._take(expected.numel(), torch.stack(sums).tolist())
+
+    def add_windows(self, expected: Window, actual: Window, allowance: Allowance) -> None:
+        """Decodes both. On the CPU that is one pass, with no copy of either."""
+        if _are_on_host(expected, actual):
+            sums = differences.tally(expected, actual, allowance.rule(), in_full=True)
+            self._take(len(actual.rows) * len(actual.cols), sums)
+        else:
+            self.add_with_torch(expected, actual, allowance)
+
+    def add_with_torch(self, expected: Window, actual: Window, allowance: Allowance) -> None:
+        old_codes, old_scales = expected.codes_and_scales()
+        codes, scales = actual.codes_and_scales()
+        values = (old_codes * old_scales).to(codes.device)
+        old = (allowance.old.slack(old_codes) * old_scales.abs()).to(codes.device) if allowance.old.share else 0.0
+        size, new = values.abs(), allowance.new.slack(codes) * scales.abs()
+        slack = old + new.minimum(MAX_COARSENING * old + allowance.own * size + allowance.floor)
+        self.add(values, codes * scales, slack + allowance.extra * size + allowance.least)
+
+    def _take(self, count: int, sums: list[float]) -> None:
+        self.count += count
         self.beyond += int(sums[0])
         self._error += sums[1]
         self._gain += sums[2]
@@ -122,6 +171,15 @@ class Tally:
         return "the values moved in one direction, which rounding does not" if cause else "they differ only by rounding"
 
 
+def may_be_beyond(expected: Window, actual: Window, allowance: Allowance) -> bool:
+    """False if a Tally would count no value as beyond its slack. Under ANY_LEAN it finds no cause without one."""
+    if _are_on_host(expected, actual):
+        return differences.tally(expected, actual, allowance.rule(), in_full=False)[0] > 0
+    tally = Tally()
+    tally.add_with_torch(expected, actual, allowance)
+    return tally.beyond > 0
+
+
 def judge(
     old: Quantised, old_matrix: int, new: Quantised, matrix: int, *, same_codes: bool
 ) -> tuple[Tally, Cause | None, str]:
@@ -131,11 +189,11 @@ def judge(
     # Engines reach power-of-two scales by rounding a checkpoint's codes again, which moves a whole block one way.
     tally = Tally(LOOSE_BIAS_LIMIT if 1.0 in precisions else BIAS_LIMIT)
     for start, stop in new.row_chunks():
-        expected, slack = old.values(old_matrix, start, stop), old.slack(old_matrix, start, stop)
-        expected, slack = expected.to(new.device), slack.to(new.device)
+        pause_point()
+        part = range(start, stop), range(new.cols)
+        expected, actual = Window(old.coded(), old_matrix, *part), Window(new.coded(), matrix, *part)
         # The floor covers a small FP8 value that falls among the subnormals of a block with larger neighbours.
-        most = MAX_COARSENING * slack + expected.nan_to_num(0.0, 0.0, 0.0).abs().max() * 2**-14
-        tally.add(expected, new.values(matrix, start, stop), slack + new.slack(matrix, start, stop).minimum(most))
+        tally.add_windows(expected, actual, Allowance(old.spacing, new.spacing, floor=largest_in(expected) * 2**-14))
     cause = tally.cause()
     # A quantiser that picks another scale picks other codes too. Under the same codes, only the scale itself may round.
     allowed = max(precisions) if to_powers_of_two or max(precisions) < 1.0 else 0.0
@@ -155,7 +213,8 @@ _PRECISIONS = ((0x007FFFFF, 1.0), (0x0000FFFF, 2**-7), (0x00001FFF, 2**-10))
 def _scale_precision(weight: Quantised, matrix: int) -> float:
     fitting: Iterable[tuple[int, float]] = _PRECISIONS
     for start, stop in weight.row_chunks():
-        bits = weight.scales(matrix, start, stop).view(torch.int32)
+        pause_point()
+        bits = weight.coded().scale_grid(matrix, start, stop).view(torch.int32)
         fitting = [(mask, precision) for mask, precision in fitting if not (bits & mask).any()]
     return next((precision for _, precision in fitting), 2**-20)
 

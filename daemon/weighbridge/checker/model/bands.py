@@ -11,8 +11,8 @@ import torch
 
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.tensors import Batch, Piece
-from weighbridge.checker.model.inventory import Inventory
-from weighbridge.checker.model.search import LiveTensor
+from weighbridge.checker.model.walk.inventory import Inventory
+from weighbridge.checker.model.walk.search import LiveTensor
 from weighbridge.checker.model.weights import PADDING, Rows
 
 BAND_BYTES = 32 << 10
@@ -98,8 +98,8 @@ class Grid:
         return np.repeat(bands, np.diff(self.edges()), axis=1)
 
 
-def add_tensor(batch: Batch, grid: Grid, tensor: torch.Tensor) -> list[int]:
-    return [batch.add(piece, checked=True) for piece in grid.pieces(tensor)]
+def add_tensor(batch: Batch, grid: Grid, tensor: torch.Tensor, limit: int = 0) -> list[int]:
+    return [batch.add(piece, checked=True, limit=limit) for piece in grid.pieces(tensor)]
 
 
 def join(collected: Sequence[Sums], places: Sequence[int]) -> Sums:

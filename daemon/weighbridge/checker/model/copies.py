@@ -17,9 +17,10 @@ from weighbridge.checker.fingerprint.slabs import slab_limit
 from weighbridge.checker.fingerprint.tensors import Piece, as_bits, fingerprints
 from weighbridge.checker.formats import Quantised, numbers
 from weighbridge.checker.model.derived import FEW
-from weighbridge.checker.model.inventory import Inventory
 from weighbridge.checker.model.seal.record import seal_of
-from weighbridge.checker.model.search import Kind, LiveTensor
+from weighbridge.checker.model.walk.inventory import Inventory
+from weighbridge.checker.model.walk.search import Kind, LiveTensor
+from weighbridge.checker.pauses import paced
 from weighbridge.checker.report import Cause
 
 CORNER, DISTINCT = 3, 4
@@ -96,7 +97,7 @@ class Copies:
 
     def learn(self, digest: Callable[[LiveTensor], int] | None = None) -> None:
         """A tensor that was no copy is looked at again when torch has seen a write to it, or its `digest` is new."""
-        for entry in filter(_may_be_copy, self._walk.entries):
+        for entry in filter(_may_be_copy, paced(self._walk.entries)):
             known, tensor = _known(entry), entry.tensor
             state = tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
             contents = digest(entry) if digest else known.digest if known else None
@@ -144,7 +145,7 @@ class Copies:
     def _whole(self, entry: LiveTensor) -> list[_Block]:
         """All of one weight with more than two axes, or in another shape."""
         copy = entry.tensor.detach()
-        for source in self._weights:
+        for source in paced(self._weights):
             tensor = source.tensor.detach()
             is_other_form = copy.dim() > 2 or tensor.dim() != copy.dim() or sorted(tensor.shape) != sorted(copy.shape)
             if source.model != entry.model or tensor.numel() != copy.numel() or not is_other_form:
@@ -210,10 +211,12 @@ class Copies:
     def _corners_of(self, model: str, across: bool) -> tuple[list[_Source], torch.Tensor]:
         if (model, across) not in self._corners:
             weights = [entry for entry in self._weights if entry.model == model]
-            found = [self._source(entry, False) for entry in weights if entry.tensor.dtype in _COPIED]
-            found += [self._source(entry, True) for entry in weights if entry.tensor.dtype not in numbers.WIDE_FLOATS]
+            found = [self._source(entry, False) for entry in paced(weights) if entry.tensor.dtype in _COPIED]
+            found += [
+                self._source(entry, True) for entry in paced(weights) if entry.tensor.dtype not in numbers.WIDE_FLOATS
+            ]
             sources = [source for source in found if source and source.shape[0] >= CORNER]
-            heads = (source.rows(0, min(source.shape[0], CORNER**2)) for source in sources)
+            heads = (source.rows(0, min(source.shape[0], CORNER**2)) for source in paced(sources))
             corners = [_corner(head.mT if across else head) for head in heads]
             self._corners[model, across] = sources, torch.stack(corners) if corners else torch.zeros(0, CORNER**2)
         return self._corners[model, across]
@@ -222,7 +225,7 @@ class Copies:
         """How many elements differ. None if the two no longer fit together."""
         differing = 0
         pairs = self._pairs(entry.tensor.detach(), block, live)
-        for held, wanted in pairs or ():
+        for held, wanted in paced(pairs or ()):
             differing += int((as_bits(held) != as_bits(wanted.to(held.device, held.dtype))).count_nonzero())
             if differing > (0 if stop_early else FEW):
                 break

@@ -19,6 +19,7 @@ from weighbridge.checker.model.family import Family
 from weighbridge.checker.model.sharding import Layer
 from weighbridge.checker.model.weights import LiveWeight, LocalTensor, Rows
 from weighbridge.checker.names import kind_of, unwrapped
+from weighbridge.checker.pauses import pause_point
 
 _MISREAD = (AttributeError, TypeError, ValueError, LookupError, ArithmeticError)
 
@@ -114,11 +115,11 @@ def modules_of(root: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Module | No
         prefix, module, above = stack.pop()
         yield prefix, module, above[-1] if above else None
         if module._modules:
+            pause_point()
             line = (*above, module)
-            children = reversed(module._modules.items())
-            stack += [
-                (f"{prefix}{name}.", child, line) for name, child in children if child is not None and child not in line
-            ]
+            for name, child in reversed(module._modules.items()):
+                if child is not None and child not in line:
+                    stack.append((f"{prefix}{name}.", child, line))
 
 
 def weights_of(module: nn.Module) -> dict[str, torch.Tensor]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from weighbridge.checker.fingerprint.slabs import slabs
+from weighbridge.checker.fingerprint.finite import has_non_finite
 from weighbridge.checker.formats import numbers
 from weighbridge.checker.model.weights import LiveWeight
 from weighbridge.checker.report import Cause
@@ -28,12 +28,10 @@ def padding_faults(weights: Sequence[LiveWeight]) -> Iterator[tuple[str, Cause, 
         yield filled[-1], Cause.CHANGED, f"its padding is not zero, and neither is that of {filled[0]}"
 
 
-def has_non_finite(tensor: torch.Tensor, *, is_scale: bool = False) -> bool:
-    if tensor.dtype in numbers.WIDE_FLOATS:
-        return any(not slab.isfinite().all() for _, slab in slabs(tensor.detach()))
-    if tensor.dtype in numbers.FP8 or (is_scale and tensor.dtype in numbers.UE8M0):
-        return any(not numbers.decode_scales(slab).isfinite().all() for _, slab in slabs(tensor.detach()))
-    return False
+def has_padding(weights: Sequence[LiveWeight]) -> bool:
+    """Whether `padding_faults` has anything to look at."""
+    leaves = ((weight, leaf) for weight in weights for leaf in _READ if leaf in weight.tensors)
+    return any(weight.experts is not None for weight in weights) and any(list(_padding(*one)) for one in leaves)
 
 
 def _has_non_zero(view: torch.Tensor) -> bool:

@@ -1,16 +1,19 @@
 """Scales that no kernel can use, whatever a snapshot or a reference holds."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
 from weighbridge.checker import formats
+from weighbridge.checker.fingerprint.keys import Sums
+from weighbridge.checker.fingerprint.tensors import value_from
 from weighbridge.checker.formats import numbers
 from weighbridge.checker.model import engines
-from weighbridge.checker.model.inventory import Inventory
-from weighbridge.checker.model.search import LiveTensor
+from weighbridge.checker.model.walk.inventory import Inventory
+from weighbridge.checker.model.walk.search import Key, LiveTensor
 from weighbridge.checker.model.weights import CODES
+from weighbridge.checker.pauses import paced
 from weighbridge.checker.report import Cause
 
 UNLOADED = -1.0
@@ -19,15 +22,19 @@ UNLOADED = -1.0
 Fault = tuple[LiveTensor, Cause, str]
 
 
-def scale_faults(entries: Iterable[LiveTensor], walk: Inventory) -> Iterator[Fault]:
-    """Reads all scales before it waits for any."""
+def scale_faults(
+    entries: Iterable[LiveTensor], walk: Inventory, known: Mapping[Key, Sums] | None = None
+) -> Iterator[Fault]:
+    """Reads all scales before it waits for any. A lone one whose fingerprint is `known` is not read at all."""
     pending: dict[torch.device, list[tuple[LiveTensor, LiveTensor | None, torch.Tensor]]] = {}
-    for entry in entries:
+    for entry in paced(entries):
         tensor = entry.tensor
         if "scale" not in entry.attribute or tensor.dtype not in numbers.WIDE_FLOATS or not tensor.numel():
             continue
         codes = _codes_of(entry, walk)
         if codes is not None or entry.is_runtime_scale or _number_beside(entry) is not None:
+            if known and entry.key in known and tensor.numel() == 1 and tensor.element_size() <= 4:
+                tensor = value_from(known[entry.key], tensor.dtype)
             values = tensor.detach().float()
             inexact = (
                 values.frexp().mantissa.abs().sub_(0.5).max() if _wants_powers_of_two(entry) else values.new_zeros(())

@@ -5,8 +5,9 @@ import torch
 
 from weighbridge.checker.fingerprint.tensors import Piece, band_sums
 from weighbridge.checker.model.bands import corner, has_grown
-from weighbridge.checker.model.inventory import Inventory, identity
-from weighbridge.checker.model.search import Key, Kind, LiveTensor
+from weighbridge.checker.model.walk.inventory import Inventory
+from weighbridge.checker.model.walk.listing import identity
+from weighbridge.checker.model.walk.search import Key, Kind, LiveTensor
 
 
 class Observation:

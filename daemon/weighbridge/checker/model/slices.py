@@ -1,12 +1,13 @@
 """Splits a weight's tensors into views, and maps each to a slice of a checkpoint tensor."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from weighbridge.checker.fingerprint.finite import limit_of
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.spec import ITEM_BYTES, Box, Spec, bands_of, matrix_of, spec_of
 from weighbridge.checker.fingerprint.tensors import Batch, Piece
@@ -66,19 +67,42 @@ class Slice:
             yield Piece(spread, self.box[0], self.box[2], band_rows, temporary=True)
 
 
-def sums_of(slices: Sequence[Slice]) -> list[Sums]:
-    """In one pass. No slice is made of a tensor that cannot be read."""
-    batch = Batch()
-    places = [[batch.add(one, checked=True) for one in own.pieces()] if own.sums is None else [] for own in slices]
-    collected = batch.collect()
-    return [
-        own.sums
-        if own.sums is not None
-        else collected[at[0]]
-        if len(at) == 1
-        else np.vstack([collected[i] for i in at])
-        for own, at in zip(slices, places, strict=True)
-    ]
+def sums_of(slices: Sequence[Slice], non_finite: set[int] | None = None, batch: Batch | None = None) -> list[Sums]:
+    """In one pass, with whatever else `batch` holds. No slice is made of a tensor that cannot be read.
+
+    `non_finite`, if given, gains the index of each slice that may hold a NaN or an infinity.
+    """
+    batch = batch or Batch()
+    sums = add_slices(slices, batch, non_finite)
+    batch.collect()
+    return sums()
+
+
+def add_slices(slices: Sequence[Slice], batch: Batch, non_finite: set[int] | None = None) -> Callable[[], list[Sums]]:
+    """What it returns gives their sums, once the batch is collected."""
+    scanned, places = [], []
+    for index, own in enumerate(slices):
+        at = []
+        for piece in own.pieces() if own.sums is None else ():
+            limit = 0 if non_finite is None else limit_of(piece.tensor.dtype)
+            at.append(batch.add(piece, checked=True, limit=limit))
+            scanned += [(index, at[-1] + 1)] if limit else []
+        places.append(at)
+
+    def sums() -> list[Sums]:
+        collected = batch.collected
+        if non_finite is not None:
+            non_finite.update(index for index, place in scanned if collected[place].any())
+        return [
+            own.sums
+            if own.sums is not None
+            else collected[at[0]]
+            if len(at) == 1
+            else np.vstack([collected[i] for i in at])
+            for own, at in zip(slices, places, strict=True)
+        ]
+
+    return sums
 
 
 _DTYPE_NAMES = {

@@ -25,6 +25,11 @@ class FindingGroup:
     model: str = TARGET
 
 
+def any_index(name: str) -> str:
+    """With a star for each layer's or expert's number."""
+    return _INDEX.sub("*", name)
+
+
 def group_findings(findings: Iterable[Finding]) -> list[FindingGroup]:
     """Errors first, and otherwise in the order of first appearance."""
     return [_group(members) for members in _gather(findings)]
@@ -34,7 +39,7 @@ def group_unchecked(unchecked: Iterable[Unchecked]) -> list[Unchecked]:
     """One entry for tensors that differ only in their indices, or for many that are scratch alike. Largest first."""
     groups: defaultdict[tuple[str, str], dict[str, list[Unchecked]]] = defaultdict(dict)
     for entry in unchecked:
-        groups[entry.model, entry.reason].setdefault(_INDEX.sub("*", entry.tensor), []).append(entry)
+        groups[entry.model, entry.reason].setdefault(any_index(entry.tensor), []).append(entry)
     merged = []
     for (_, reason), by_pattern in groups.items():
         entries = [
@@ -61,7 +66,7 @@ def _in_model(model: str, text: str) -> str:
 def _gather(findings: Iterable[Finding]) -> list[list[Finding]]:
     groups: defaultdict[tuple[object, ...], list[Finding]] = defaultdict(list)
     for finding in findings:
-        key = (finding.model, _INDEX.sub("*", finding.tensor), finding.cause, finding.severity, finding.parts)
+        key = (finding.model, any_index(finding.tensor), finding.cause, finding.severity, finding.parts)
         groups[key].append(finding)
     return sorted(groups.values(), key=lambda members: SEVERITY_ORDER[members[0].severity])
 

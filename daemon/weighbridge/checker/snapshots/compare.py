@@ -12,13 +12,14 @@ from weighbridge.checker.formats import numbers
 from weighbridge.checker.merge import unknown_experts_reason, unmatched_reason
 from weighbridge.checker.model.copies import Copies
 from weighbridge.checker.model.experts import ELSEWHERE
-from weighbridge.checker.model.inventory import Inventory, describe_holes, outside
 from weighbridge.checker.model.scales import scale_faults
 from weighbridge.checker.model.seal.derived import fault_of_derived
 from weighbridge.checker.model.seal.record import MISPROCESSED, seal_of
-from weighbridge.checker.model.search import Key, Kind
+from weighbridge.checker.model.walk.inventory import Inventory, describe_holes, outside
+from weighbridge.checker.model.walk.search import Key, Kind
 from weighbridge.checker.model.weights import Unmappable
 from weighbridge.checker.names import Patterns
+from weighbridge.checker.pauses import paced
 from weighbridge.checker.report import Cause, Finding, Holding, Report, Severity, Unchecked
 from weighbridge.checker.report.grouping import SEVERITY_ORDER
 from weighbridge.checker.snapshots import diagnose, reencoding
@@ -45,10 +46,12 @@ class Comparison:
         expect_changed: Patterns | None = None,
         allow_quant_error: bool = False,
         partial: bool = False,
+        brief: bool = False,
     ) -> None:
+        """`brief`: the caller does not need a pair for each tensor that is unchanged."""
         self._snapshot, self._walk, self._allow_rounding = snapshot, walk, allow_quant_error
         skip = skip or Patterns()
-        pairing = pair_up(snapshot, walk, skip, models)
+        pairing = pair_up(snapshot, walk, skip, models, brief=brief and not expect_changed)
         self.pairs, self._structural = pairing.pairs, pairing.findings
         self._expected = Expectation(expect_changed or Patterns(), self.pairs)
         self._copies = Copies(walk)
@@ -58,12 +61,13 @@ class Comparison:
         self._rounded: dict[Key, float] = {}
         """The largest error of each weight that was accepted as rounding."""
         self.report = report = Report(unchecked=walk.unchecked + pairing.unchecked)
+        report.tensors_checked, report.bytes_checked = len(pairing.settled), pairing.settled_bytes
 
         judged: set[Key] = set()
-        for pair in self.pairs.values():
+        for pair in paced(self.pairs.values()):
             if pair.record.encoding and pair.key == pair.record.key:
                 judged.update(self._judge_weight(pair, pair.record.encoding))
-        for pair in self.pairs.values():
+        for pair in paced(self.pairs.values()):
             if pair.key not in judged:
                 self._judge(pair)
             self._judge_place(pair)
@@ -79,7 +83,7 @@ class Comparison:
         report.inconclusive_reasons += describe_holes(outside(snapshot.holes, skip, models) | walk.holes)
         if not report.bytes_checked:
             report.inconclusive_reasons.append("nothing was checked")
-        if opaque := [key[1] for key in snapshot.opaque if key in self.pairs]:
+        if opaque := [key[1] for key in snapshot.opaque if key in self.pairs or key in pairing.settled]:
             more = f" and {len(opaque) - 1} more" if len(opaque) > 1 else ""
             report.notes.append(f"compared by bytes alone, as the layout is unknown or shuffled: {opaque[0]}{more}")
         self._leave_questions(partial)
@@ -106,7 +110,7 @@ class Comparison:
         return followers
 
     def _judge_followers(self) -> None:
-        for pair in self._followers:
+        for pair in paced(self._followers):
             if self._has_error(pair.key):
                 continue
             if rule := pair.entry.derived:
@@ -119,9 +123,10 @@ class Comparison:
 
     def _judge_scales(self) -> None:
         """A Python number beside a scale can change while the tensor does not, so those are always looked at."""
-        pairs = (pair for pair in self.pairs.values() if "scale" in pair.key[1])
+        pairs = [pair for pair in self.pairs.values() if "scale" in pair.key[1]]
+        known = {pair.entry.key: pair.sums for pair in pairs if pair.sums is not None}
         entries = (pair.entry for pair in pairs if not pair.same or pair.tensor.numel() == 1)
-        for entry, cause, detail in scale_faults(entries, self._walk):
+        for entry, cause, detail in scale_faults(entries, self._walk, known):
             if not self._has_error(entry.key):
                 self._add(finding(entry.key, cause, detail))
 

@@ -6,15 +6,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from weighbridge.checker.fingerprint.tensors import Batch, Piece, band_sums, fingerprint
+from weighbridge.checker.fingerprint.finite import has_non_finite
+from weighbridge.checker.fingerprint.tensors import Piece, band_sums, fingerprint
 from weighbridge.checker.model.bands import Mask
-from weighbridge.checker.model.search import Key
+from weighbridge.checker.model.walk.search import Key
 from weighbridge.checker.report import Cause, Change, Finding, Severity
+from weighbridge.checker.snapshots import poison
 from weighbridge.checker.snapshots.pairing import Pair, finding, shown
 from weighbridge.checker.snapshots.row_scan import Scan, lone_element, scan
-from weighbridge.checker.snapshots.snapshot import add_non_finite, total
+from weighbridge.checker.snapshots.snapshot import where_non_finite
 
 MAX_ROW_RANGES = 8
+MAX_SCANNED_ROWS = 1 << 22
+"""Naming the rows that differ takes about 8 bytes for each row of the tensor."""
 MIN_ZEROED = 64
 """In a tensor that was meant to change, fewer zeros than this in one band may be its honest new values."""
 
@@ -79,6 +83,8 @@ class Diagnoser:
 
     def diagnose(self, pair: Pair, bands: Mask, *, meant: bool = False) -> Finding:
         """`meant`: the tensor was to change, so the question is whether it changed in a way that no update does."""
+        if pair.record.grid.matrices * pair.record.grid.rows > MAX_SCANNED_ROWS:
+            return self._diagnose_by_bands(pair, bands, meant)
         seen = scan(pair, bands, None if meant else self._copies.get(pair.record.key))
 
         def found(cause: Cause, detail: str, rows: Mask = seen.differs, **more: Any) -> Finding:
@@ -103,6 +109,22 @@ class Diagnoser:
         count = f"{np.count_nonzero(seen.differs):,} of its {seen.differs.size:,} rows"
         return found(Cause.CHANGED, f"{count} differ" if seen.exact else f"the difference lies within {count}")
 
+    def _diagnose_by_bands(self, pair: Pair, bands: Mask, meant: bool) -> Finding:
+        assert pair.sums is not None
+        other, zeroed = self._swapped_with(pair, meant), bands & (pair.sums == 0)
+        if poison.remains(pair.entry):
+            cause, detail = Cause.NEVER_WRITTEN, "it still holds the poison from the reset"
+        elif has_non_finite(pair.tensor) and _gained_non_finite(pair):
+            cause, detail = Cause.NON_FINITE, "it holds a NaN or an infinity"
+        elif zeroed.any():
+            cause, detail, bands = Cause.ZEROED, "it holds zeros where it held weights", zeroed
+        elif other:
+            cause, detail = Cause.SWAPPED, f"it holds what belongs in {other}"
+        else:
+            cause, detail = Cause.CHANGED, "it differs, and has too many rows to search them one by one"
+        experts = pair.routed(np.flatnonzero(bands.any(axis=1)).tolist())
+        return finding(pair.key, cause, detail, experts=experts, other=other if cause is Cause.SWAPPED else "")
+
     def _swapped_with(self, pair: Pair, meant: bool) -> str:
         for matrix, change in self.changes.get(pair.key, (pair, []))[1]:
             other, slot, theirs = self._lost.get(self._contents(pair, change.after), (pair, matrix, change))
@@ -124,9 +146,7 @@ class Diagnoser:
 def _gained_non_finite(pair: Pair) -> bool:
     if not pair.record.non_finite:
         return True
-    batch = Batch()
-    places = add_non_finite(batch, pair.tensor)
-    return total(batch.collect(), places) != pair.record.non_finite
+    return where_non_finite([pair.tensor]) != [pair.record.non_finite]
 
 
 def _zeroed(pair: Pair, bands: Mask, seen: Scan, meant: bool) -> Mask:

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from weighbridge.checker.model.search import Key, Kind
+from weighbridge.checker.model.walk.search import Key, Kind
 from weighbridge.checker.names import Patterns
+from weighbridge.checker.pauses import paced
 from weighbridge.checker.snapshots.pairing import Pair
 
 
@@ -16,7 +17,7 @@ class Expectation:
         self.may: set[Key] = set()
         """Plain attributes, which an update may or may not recompute."""
         named: defaultdict[str, list[Pair]] = defaultdict(list)
-        for pair in pairs.values() if patterns else ():
+        for pair in paced(pairs.values()) if patterns else ():
             if pair.tensor.numel():
                 names = (pair.key, *pair.record.aliases, pair.origin() or pair.key)
                 for pattern in {pattern for name in names for pattern in patterns.matches(*name)}:

@@ -1,7 +1,8 @@
 """Matches a snapshot's records with the live tensors, and reads those."""
 
+import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +14,12 @@ from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.tensors import Batch
 from weighbridge.checker.model.bands import Mask, add_tensor, corner, has_grown, join
 from weighbridge.checker.model.experts import ELSEWHERE, FIRST_SHARED, sources
-from weighbridge.checker.model.inventory import UNREADABLE, Inventory, size_of
-from weighbridge.checker.model.search import Key, Kind, LiveTensor
+from weighbridge.checker.model.walk.inventory import UNREADABLE, Inventory, size_of
+from weighbridge.checker.model.walk.search import Key, Kind, LiveTensor
 from weighbridge.checker.names import Patterns, layer_of
+from weighbridge.checker.pauses import paced, pause_point
 from weighbridge.checker.report import Cause, Finding, Severity, Unchecked
+from weighbridge.checker.snapshots.in_place import InPlace
 from weighbridge.checker.snapshots.snapshot import Record, Snapshot
 
 _EXPERT = re.compile(r"(?:^|\.)experts\.(\d{1,6})\.")
@@ -77,15 +80,39 @@ class Pairing:
     findings: dict[Key, Finding] = field(default_factory=dict)
     """Tensors that appeared, vanished or came apart."""
     unchecked: list[Unchecked] = field(default_factory=list)
+    settled: set[Key] = field(default_factory=set)
+    """Tensors that were read, are unchanged, and have no pair."""
+    settled_bytes: int = 0
 
 
-def pair_up(snapshot: Snapshot, walk: Inventory, skip: Patterns, models: Collection[str] | None) -> Pairing:
-    result, excused = Pairing(), _excused(snapshot, skip, models)
-    claimed: set[Key] = set()
+def pair_up(
+    snapshot: Snapshot, walk: Inventory, skip: Patterns, models: Collection[str] | None, *, brief: bool = False
+) -> Pairing:
+    """`brief`: if nothing is wrong, the tensors that their bytes settle get no pair."""
+    excused = _excused(snapshot, skip, models)
+    in_place = InPlace(snapshot.jobs, walk, excused)
+    settled = in_place.settled if brief else set()
+    result = _match(snapshot, walk, excused, settled)
+    moved = _read([pair for pair in result.pairs.values() if pair.key not in in_place], in_place)
+
+    def weigh(pairing: Pairing) -> Pairing:
+        for key, pair in paced(pairing.pairs.items()):
+            _weigh(pair, moved[key] if key in moved else in_place.sums_of(key), walk)
+        return pairing
+
+    weigh(result)
+    has_error = any(one.severity is Severity.ERROR for one in result.findings.values())
+    if settled and (has_error or not in_place.is_unchanged or not all(pair.same for pair in result.pairs.values())):
+        return weigh(_match(snapshot, walk, excused, set()))  # A diagnosis may involve any other tensor.
+    result.settled, result.settled_bytes = settled, in_place.settled_bytes if settled else 0
+    return result
+
+
+def _match(snapshot: Snapshot, walk: Inventory, excused: Mapping[Key, str], settled: set[Key]) -> Pairing:
+    result = Pairing()
     owners: dict[int, Record] = {}
-    for key, record in snapshot.records.items():
-        claimed.update((key, *record.aliases))
-        aside = walk.left_out.get(key)
+    for key in paced(itertools.filterfalse(settled.__contains__, snapshot.records)):
+        record, aside = snapshot.records[key], walk.left_out.get(key)
         if key in excused or (aside and not aside.excluded.startswith(UNREADABLE)):
             if aside is None:
                 result.unchecked.append(Unchecked(record.name, excused[key], record.bytes, record.model))
@@ -107,17 +134,16 @@ def pair_up(snapshot: Snapshot, walk: Inventory, skip: Patterns, models: Collect
                     detail = f"it was a tensor of its own, and now shares memory with {other}"
                     result.findings[name] = finding(name, Cause.ALIAS_BROKEN, detail, other=other)
                 first = first or (name, entry)
-    for entry in walk.entries:
-        if entry.key not in claimed and not (entry.aliases and claimed.intersection(entry.aliases)):
+    for entry in () if snapshot.names.issuperset(walk.by_name) else paced(walk.entries):
+        if snapshot.names.isdisjoint((entry.key, *entry.aliases)):
             _note_newcomer(result, entry, snapshot)
-    _read(list(result.pairs.values()), walk)
     return result
 
 
 def _excused(reference: Snapshot, skip: Patterns, models: Collection[str] | None) -> dict[Key, str]:
     """The records that the caller leaves out. Their tensors may be gone, so the walk alone cannot say."""
     excused: dict[Key, str] = {}
-    for key, record in reference.records.items() if skip or models is not None else ():
+    for key, record in paced(reference.records.items()) if skip or models is not None else ():
         if models is not None and record.model not in models:
             excused[key] = "its model was not selected"
         elif pattern := skip.match(*key):
@@ -178,32 +204,36 @@ def recorded_part(record: Record, entry: LiveTensor) -> torch.Tensor:
     return entry.tensor if is_weight else corner(entry.tensor, record.shape)
 
 
-def _read(pairs: list[Pair], walk: Inventory) -> None:
+def _read(moved: list[Pair], in_place: InPlace) -> dict[Key, Sums | None]:
+    """Reads both in one pass. Returns the sums of the first, or None where the shape or the dtype is another."""
     batch = Batch()
-    places = [
-        add_tensor(batch, pair.record.grid, pair.tensor)
+    pause_point()
+    rest = in_place.add_to(batch)
+    places = {
+        pair.key: add_tensor(batch, pair.record.grid, pair.tensor)
         if pair.tensor.dtype is pair.record.dtype and pair.tensor.shape == pair.record.shape
         else None
-        for pair in pairs
-    ]
+        for pair in moved
+    }
     collected = batch.collect()
-    for pair, place in zip(pairs, places, strict=True):
-        record = pair.record
-        if record.experts:
-            now = walk.experts_of(pair.entry)
-            pair.experts = now if len(now) == len(record.experts) else record.experts
-            pair.source = None if pair.experts == record.experts else sources(record.experts, pair.experts)
-        if place is None:
-            continue
-        pair.sums = join(collected, place)
-        if pair.source is None and pair.sums.tobytes() == record.sums.tobytes():
-            continue
-        differs = pair.sums != (record.sums if pair.source is None else record.sums[pair.source])
-        if pair.source is not None:
-            differs[np.array(pair.source) == ELSEWHERE] = False
-        padding = record.grid.padding_bands()
-        if padding.any() and not walk.states_padding(pair.entry, record.grid.rows):
-            padding &= ~record.sums.any(axis=0)  # Rows that held anything may have been weights.
-        pair.padding_differs = bool(differs[:, padding].any())
-        differs[:, padding] = False
-        pair.differs = differs if differs.any() else None
+    in_place.finish(collected[rest])
+    return {key: None if place is None else join(collected, place) for key, place in places.items()}
+
+
+def _weigh(pair: Pair, sums: Sums | None, walk: Inventory) -> None:
+    record, pair.sums = pair.record, sums
+    if record.experts:
+        now = walk.experts_of(pair.entry)
+        pair.experts = now if len(now) == len(record.experts) else record.experts
+        pair.source = None if pair.experts == record.experts else sources(record.experts, pair.experts)
+    if sums is None or (pair.source is None and sums.tobytes() == record.sums.tobytes()):
+        return
+    differs = sums != (record.sums if pair.source is None else record.sums[pair.source])
+    if pair.source is not None:
+        differs[np.array(pair.source) == ELSEWHERE] = False
+    padding = record.grid.padding_bands()
+    if padding.any() and not walk.states_padding(pair.entry, record.grid.rows):
+        padding &= ~record.sums.any(axis=0)  # Rows that held anything may have been weights.
+    pair.padding_differs = bool(differs[:, padding].any())
+    differs[:, padding] = False
+    pair.differs = differs if differs.any() else None

@@ -19,8 +19,8 @@ from weighbridge.checker.fingerprint.slabs import slabs
 from weighbridge.checker.fingerprint.tensors import as_bits
 from weighbridge.checker.formats import numbers
 from weighbridge.checker.model.bands import Grid, Mask
-from weighbridge.checker.model.inventory import Inventory
-from weighbridge.checker.model.search import LiveTensor
+from weighbridge.checker.model.walk.inventory import Inventory
+from weighbridge.checker.model.walk.search import LiveTensor
 
 PERIOD = 8191
 """The pattern repeats after this many elements. It is prime, so that rows differ."""
@@ -89,6 +89,11 @@ class Stream:
 
 # Kept with the modules and not with a checker, so that no second checker can take poison for weights.
 _WRITTEN: weakref.WeakKeyDictionary[nn.Module, dict[str, Pattern]] = weakref.WeakKeyDictionary()
+
+
+def is_about() -> bool:
+    """Whether any tensor in this process may hold poison."""
+    return bool(_WRITTEN)
 
 
 def pattern_of(entry: LiveTensor) -> Pattern | None:

@@ -12,8 +12,8 @@ from weighbridge.checker.fingerprint.slabs import slab_limit, slabs
 from weighbridge.checker.formats import Quantised, rounding
 from weighbridge.checker.formats.value_sums import value_sums
 from weighbridge.checker.model.experts import ELSEWHERE
-from weighbridge.checker.model.inventory import Inventory
-from weighbridge.checker.model.search import Key
+from weighbridge.checker.model.walk.inventory import Inventory
+from weighbridge.checker.model.walk.search import Key
 from weighbridge.checker.report import Cause
 from weighbridge.checker.snapshots.pairing import Pair
 from weighbridge.checker.snapshots.snapshot import Encoding, beside

@@ -8,9 +8,9 @@ from weighbridge.checker.errors import WrongState
 from weighbridge.checker.fingerprint.tensors import Batch
 from weighbridge.checker.model.bands import add_tensor, join
 from weighbridge.checker.model.experts import ELSEWHERE, sources
-from weighbridge.checker.model.inventory import UNREADABLE, Inventory
 from weighbridge.checker.model.seal.record import SEALS
-from weighbridge.checker.model.search import LiveTensor
+from weighbridge.checker.model.walk.inventory import UNREADABLE, Inventory
+from weighbridge.checker.model.walk.search import LiveTensor
 from weighbridge.checker.snapshots import poison
 from weighbridge.checker.snapshots.pairing import recorded_part
 from weighbridge.checker.snapshots.saved_values import copy_bits

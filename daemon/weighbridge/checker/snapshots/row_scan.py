@@ -35,17 +35,6 @@ class Scan:
     """As a Finding's fields."""
 
 
-def numeric(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
-    """The numbers that some bits stand for, where each element is one real number."""
-    if dtype in numbers.WIDE_FLOATS:
-        return bits.view(dtype)
-    if dtype in (*numbers.FP8, torch.float8_e8m0fnu):
-        return numbers.decode_bytes(bits, dtype)
-    if dtype in (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8):
-        return bits.view(dtype)
-    return None
-
-
 def scan(pair: Pair, bands: Mask, copy: torch.Tensor | None) -> Scan:
     grid, dtype = pair.record.grid, pair.record.dtype
     suspect = grid.rows_of(bands)
@@ -72,7 +61,7 @@ def scan(pair: Pair, bands: Mask, copy: torch.Tensor | None) -> Scan:
             if old is not None:
                 old = old.to(slab.device)
                 result.differs[where] |= _any_by_row(changed := slab != old, height)
-                if non_finite.any() and (values := numeric(slab, dtype)) is not None:
+                if non_finite.any() and (values := _real(slab, dtype)) is not None:
                     non_finite = _any_by_row(changed & ~values.isfinite(), height)
             result.non_zero[where] |= non_zero
             result.non_finite[where] |= non_finite
@@ -95,13 +84,16 @@ def _sizes(pair: Pair, copy: torch.Tensor) -> dict[str, Any]:
     return errors.sizes()
 
 
+def _real(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor | None:
+    return numbers.real(bits.view(dtype)) if dtype.is_floating_point else None
+
+
 def _row_contents(bits: torch.Tensor, dtype: torch.dtype) -> tuple[Mask, Mask]:
     """Which rows hold anything but zeros, and which hold a NaN or an infinity. The largest magnitude tells both."""
     if first := FIRST_NON_FINITE.get(str(dtype).removeprefix("torch.")):
         peaks = (bits & ((1 << (8 * dtype.itemsize - 1)) - 1)).amax(dim=1).cpu().numpy()
         return peaks > 0, peaks >= first
-    values = numeric(bits, dtype)
-    if values is None or not values.is_floating_point():
+    if (values := _real(bits, dtype)) is None:
         return _any_by_row(bits != 0, len(bits)), np.zeros(len(bits), np.bool_)
     return _any_by_row(values != 0, len(bits)), _any_by_row(~values.isfinite(), len(bits))
 

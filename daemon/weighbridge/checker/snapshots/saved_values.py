@@ -14,8 +14,9 @@ import torch
 from weighbridge.checker.errors import NoRoom
 from weighbridge.checker.fingerprint.slabs import slabs
 from weighbridge.checker.fingerprint.tensors import as_bits
-from weighbridge.checker.model.search import Key, LiveTensor
+from weighbridge.checker.model.walk.search import Key, LiveTensor
 from weighbridge.checker.names import size
+from weighbridge.checker.pauses import aside, is_sliced
 
 Where = Literal["memory", "disk"]
 
@@ -54,7 +55,9 @@ def keep(entries: Sequence[LiveTensor], where: Where, folder: str | os.PathLike[
     """Contiguous CPU copies. The mapping lives as long as any of them does."""
     spans = [-(-entry.tensor.nbytes // ALIGNMENT) * ALIGNMENT for entry in entries]
     total = max(sum(spans), ALIGNMENT)
-    arena = torch.frombuffer(_in_memory(total) if where == "memory" else _on_disk(total, folder), dtype=torch.uint8)
+    with aside():
+        mapping = _in_memory(total) if where == "memory" else _on_disk(total, folder)
+    arena = torch.frombuffer(mapping, dtype=torch.uint8)
     copies, offset, checked = {}, 0, 0
     for entry, span in zip(entries, spans, strict=True):
         if where == "memory" and offset - checked >= RECHECK_BYTES:
@@ -73,11 +76,11 @@ def copy_bits(target: torch.Tensor, source: torch.Tensor) -> None:
         if target.is_conj() or target.is_neg():
             target.copy_(source)
             return
-        into, out_of = as_bits(target), as_bits(source)
+        into, out_of, limit = as_bits(target), as_bits(source), 1 << (21 if is_sliced() else 24)
         for dim, step in enumerate(into.stride()):
             if step == 0 and into.shape[dim] > 1:
                 into, out_of = into.narrow(dim, 0, 1), out_of.narrow(dim, 0, 1)
-        for (_, part), (_, contents) in zip(slabs(into, 1 << 24), slabs(out_of, 1 << 24), strict=True):
+        for (_, part), (_, contents) in zip(slabs(into, limit), slabs(out_of, limit), strict=True):
             part.copy_(contents)
 
 

@@ -15,8 +15,10 @@ from weighbridge.checker.fingerprint.slabs import slab_at
 from weighbridge.checker.fingerprint.tensors import Batch, Piece, unreadable
 from weighbridge.checker.hints import Hints
 from weighbridge.checker.model.bands import Grid, corner
-from weighbridge.checker.model.inventory import UNREADABLE, Identity, Inventory, identity
-from weighbridge.checker.model.search import Key, LiveTensor, Search, Stop
+from weighbridge.checker.model.walk.inventory import UNREADABLE, Inventory
+from weighbridge.checker.model.walk.listing import identity
+from weighbridge.checker.model.walk.search import Identity, Key, LiveTensor, Search, Stop
+from weighbridge.checker.pauses import paced
 from weighbridge.checker.report import Report, Severity, Verdict
 from weighbridge.checker.snapshots.compare import Comparison
 from weighbridge.checker.snapshots.pairing import is_cache
@@ -58,21 +60,30 @@ class Scrubber:
         self._baseline = take("scrub", first, by_value=False)
         self._rates: dict[tuple[int, bool], float] = {}
         """Bytes a second on the CPU, by an element's width and by whether rows are long and contiguous."""
-        self._deadline = 0.0
+        self._deadline, self._device_batch = 0.0, Batch()
         self._work: Generator[Report | None, None, Report] | None = None
+        self._device_seconds = 0.0
         self._look(first)
+
+    @property
+    def device_seconds(self) -> float:
+        """About how long an accelerator takes for what the last step launched."""
+        return self._device_seconds
 
     def step(self, budget_seconds: float) -> Report | None:
         """Goes on for about that long. Returns a report when a pass ends, and at once on a new fault."""
         if not budget_seconds >= 0:
             raise BadInput(f"a budget cannot be {budget_seconds} seconds")
         self._deadline = time.perf_counter() + budget_seconds - MARGIN_SECONDS
+        self._device_seconds = 0.0
         work, self._work = self._work or self._pass(), None
         try:
             while (report := next(work)) is None and time.perf_counter() < self._deadline:
                 pass
         except StopIteration as end:
             return end.value
+        finally:
+            self._device_batch.launch()  # The engine may free or unmap what would still be waiting to be read.
         self._work = work
         return report
 
@@ -89,11 +100,11 @@ class Scrubber:
         self._unreadable = {key for key, entry in walk.left_out.items() if entry.excluded.startswith(UNREADABLE)}
         self._known = walk.left_out.keys() | walk.by_name.keys()
         self._seen = {
-            key: _Seen(None if entry.is_copy else identity(entry.tensor))
+            key: _Seen(None if entry.is_copy else entry.identity or identity(entry.tensor))
             for key, entry in walk.by_name.items()
             if key in self._watched
         }
-        for key, pair in comparison.pairs.items():
+        for key, pair in paced(comparison.pairs.items()):
             seen, grid, sums = self._seen[key], pair.record.grid, pair.sums
             if sums is None:  # Its shape or dtype changed, which may be harmless, so its contents are still watched.
                 grid = Grid.of(pair.entry, walk)
@@ -108,7 +119,7 @@ class Scrubber:
         reach, hints = self._reach()
         looked, differs = False, _frozen_maps(hints) != self._maps
         met: set[Key] = set()
-        device_batch = Batch()
+        device_batch = self._device_batch = Batch()
         on_device: list[tuple[_Seen, list[tuple[int, int]]]] = []
         for item in reach:
             if isinstance(item, LiveTensor) and not differs:
@@ -160,6 +171,7 @@ class Scrubber:
                 read = _add_slice(seen.grid, corner(tensor, seen.shape), done, allowance, batch, places)
             if not on_host:
                 self._deadline -= read / rate
+                self._device_seconds += read / rate
             elif read >= MIN_SLICE_BYTES:
                 self._rates[kind] = math.sqrt(rate * read / max(time.perf_counter() - began, 1e-6))
             done += read
@@ -192,7 +204,8 @@ def _add_slice(
     slab = slab_at(view, offset, allowance // tensor.element_size())
     matrix, within = divmod(offset, grid.rows * grid.cols)
     stacked = grid.stacked and slab.dim() == view.dim()
-    places.append((matrix, batch.add(Piece(slab, *divmod(within, grid.cols), 0, stacked, True), checked=True)))
+    piece = Piece(slab, *divmod(within, grid.cols), 0, stacked, temporary=batch.on_host(slab))
+    places.append((matrix, batch.add(piece, checked=True)))
     return slab.nbytes
 
 

@@ -1,23 +1,24 @@
 """What the tensors were at one moment: fingerprints and addresses, and on request a copy."""
 
 import base64
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from weighbridge.checker import fingerprint
+from weighbridge.checker.fingerprint.finite import limit_of
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.slabs import slabs
-from weighbridge.checker.fingerprint.tensors import Batch, Piece
+from weighbridge.checker.fingerprint.tensors import Batch, Piece, fingerprints
 from weighbridge.checker.formats import Metadata, numbers
-from weighbridge.checker.formats.value_sums import ValueSums
 from weighbridge.checker.model.bands import Grid, add_tensor, join
-from weighbridge.checker.model.inventory import Inventory
 from weighbridge.checker.model.seal.record import Seal, seal_of
-from weighbridge.checker.model.search import Key, Kind, LiveTensor
+from weighbridge.checker.model.walk.inventory import Inventory
+from weighbridge.checker.model.walk.search import Key, Kind, LiveTensor
+from weighbridge.checker.pauses import paced
 from weighbridge.checker.report import codec
+from weighbridge.checker.snapshots.in_place import Jobs, Read
 from weighbridge.checker.snapshots.saved_values import Where
 
 _DOCUMENT = ("weighbridge.snapshot", 1)
@@ -86,6 +87,11 @@ class Snapshot:
     copies: dict[Key, torch.Tensor] = field(default_factory=dict, repr=False)
     seals: dict[Key, Seal] = field(default_factory=dict, repr=False)
     """By tensor, its module's seal, which a restore puts back."""
+    jobs: Jobs = field(default_factory=lambda: Jobs(()), repr=False)
+    names: frozenset[Key] = field(default=frozenset(), repr=False)
+    """Those of the records, and their aliases."""
+    encoded: bytes = field(default=b"", repr=False)
+    """Its document, if that was made ahead."""
 
     @property
     def tensors(self) -> int:
@@ -93,6 +99,9 @@ class Snapshot:
 
     def to_document(self) -> bytes:
         """The fingerprints, without addresses or values, as versioned JSON."""
+        document, self.encoded = self.encoded, b""
+        if document:
+            return document
         tensors = [
             {
                 "model": record.model,
@@ -103,7 +112,7 @@ class Snapshot:
                 "sums": _packed(record.sums),
                 **({"value_sums": _packed(record.encoding.value_sums)} if record.encoding else {}),
             }
-            for record in self.records.values()
+            for record in paced(self.records.values())
         ]
         return codec.encode(*_DOCUMENT, {"name": self.name, "fingerprint": fingerprint.VERSION, "tensors": tensors})
 
@@ -130,11 +139,9 @@ def total(collected: Sequence[Sums], places: Sequence[int]) -> int:
     return sum(int(collected[place][0, 0]) for place in places) & fingerprint.MASK
 
 
-def add_non_finite(batch: Batch, tensor: torch.Tensor) -> list[int]:
-    tensor = tensor.detach()
-    if tensor.is_cpu and math.isfinite(tensor.sum()):
-        return []
-    return [batch.add(Piece(~tensor.isfinite(), temporary=True), checked=True)]
+def where_non_finite(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """For each, the fingerprint of where it holds NaN or infinity."""
+    return fingerprints(Piece(~tensor.detach().isfinite(), temporary=True) for tensor in tensors)
 
 
 def beside(name: str, attribute: str) -> str:
@@ -148,8 +155,9 @@ def take(name: str, walk: Inventory, *, by_value: bool = True) -> Snapshot:
     left_out = {key: entry.excluded for key, entry in walk.left_out.items()}
     snapshot = Snapshot(name, {}, left_out, dict(walk.holes), [])
     batch, pending, weights = Batch(), [], []
+    grids: dict[Key, Grid] = walk.notes().setdefault(f"grids at {walk.hints.placement}", {})
     for entry in walk.entries:
-        tensor, grid = entry.tensor, Grid.of(entry, walk)
+        tensor, grid = entry.tensor, grids.get(entry.key) or grids.setdefault(entry.key, Grid.of(entry, walk))
         experts = walk.experts_of(entry) if grid.experts else ()
         record = Record(
             *entry.key, entry.kind, tensor.dtype, tensor.shape, place_of(entry), entry.aliases, grid, experts
@@ -157,30 +165,44 @@ def take(name: str, walk: Inventory, *, by_value: bool = True) -> Snapshot:
         snapshot.records[entry.key] = record
         if seal := seal_of(entry.module):
             snapshot.seals[entry.key] = seal
-        limit = MAX_SCANNED_PARAMETER if entry.kind is Kind.PARAMETER else MAX_SCANNED
-        scanned = by_value and tensor.dtype in numbers.WIDE_FLOATS and tensor.numel() <= limit
-        odd = add_non_finite(batch, tensor) if scanned else None
-        pending.append((record, add_tensor(batch, grid, tensor), odd, _add_casts(batch, entry)))
+        most = MAX_SCANNED_PARAMETER if entry.kind is Kind.PARAMETER else MAX_SCANNED
+        scanned = by_value and tensor.dtype in numbers.WIDE_FLOATS and tensor.numel() <= most
+        places = add_tensor(batch, grid, tensor, limit_of(tensor.dtype) if scanned else 0)
+        pending.append((record, tensor if scanned else None, places, _add_casts(batch, entry)))
         weight, metadata, has_scales = walk.format_of(entry) if by_value else (None, Metadata(), False)
         if weight:
-            flaws = weight.flaws()
-            flawed = [] if flaws is None else [batch.add(Piece(flaws), checked=True)]
-            weights.append((record, weight, metadata, ValueSums(weight, batch), flawed))
+            weights.append((record, weight, metadata, batch.add_values(weight.coded())))
         elif has_scales:
             snapshot.opaque.append(entry.key)
 
-    collected = batch.collect()
-    for record, places, odd, casts in pending:
+    collected, odd = batch.collect(), {}
+    for record, searched, places, casts in paced(pending):
         record.sums = join(collected, places)
-        record.non_finite = None if odd is None else total(collected, odd)
         record.casts = {dtype: total(collected, parts) for dtype, parts in casts.items()} or None
-    for record, weight, metadata, sums, flawed in weights:
-        members = tuple(beside(record.name, member) for member in weight.members)
-        defect = weight.defect() if total(collected, flawed) else None
-        record.encoding = Encoding(
-            weight.name, members, weight.shape, weight.transposed, metadata, sums.result(collected), defect
-        )
+        if searched is not None:
+            record.non_finite = 0
+            if any(collected[place + 1].any() for place in places):
+                odd[record] = searched
+    for record, where in zip(odd, where_non_finite(list(odd.values())), strict=True):
+        record.non_finite = where
+    for record, weight, metadata, place in weights:
+        members, (sums, flaws) = tuple(beside(record.name, member) for member in weight.members), collected[place].T
+        defect = weight.defect() if flaws.any() else None
+        record.encoding = Encoding(weight.name, members, weight.shape, weight.transposed, metadata, sums, defect)
+    snapshot.names = frozenset(walk.by_name)
+    snapshot.jobs = Jobs(list(_reads(batch, walk.entries, [(record, places) for record, _, places, _ in pending])))
     return snapshot
+
+
+def _reads(batch: Batch, entries: list[LiveTensor], taken: list[tuple[Record, list[int]]]) -> Iterator[Read]:
+    flawed = (record for record, _ in taken if record.encoding and record.encoding.defect)
+    defective = {(record.model, name) for record in flawed for name in record.encoding.members}  # type: ignore[union-attr]
+    for entry, (record, places) in paced(zip(entries, taken, strict=True)):
+        jobs = list(filter(None, map(batch.job_of, places)))
+        if entry.identity and not entry.is_copy and len(jobs) == len(places):
+            # A Python number may stand beside a lone scale, and a map says where experts belong.
+            has_more = record.experts or ("scale" in record.name and record.shape.numel() == 1)
+            yield Read(entry, jobs, record.sums, not (has_more or (defective and record.key in defective)))
 
 
 def _add_casts(batch: Batch, entry: LiveTensor) -> dict[torch.dtype, list[int]]:

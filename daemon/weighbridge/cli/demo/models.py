@@ -23,7 +23,7 @@ def cached_small_model() -> Path | None:
 
 def download_small_model() -> Path | None:
     """None if the hub cannot be reached, or will not give the files."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
     from huggingface_hub.utils import disable_progress_bars
 
     from weighbridge.cli.terminal import is_terminal
@@ -33,7 +33,8 @@ def download_small_model() -> Path | None:
     try:
         # The download itself would retry for minutes on a network that drops packets.
         get_hf_file_metadata(hf_hub_url(SMALL_MODEL, "config.json"), timeout=_HUB_PATIENCE)
-        snapshot_download(SMALL_MODEL, allow_patterns=_SMALL_MODEL_FILES)
+        for name in _SMALL_MODEL_FILES:
+            hf_hub_download(SMALL_MODEL, name)
     except Exception:  # The hub's client, its HTTP library and its storage back end each raise kinds of their own.
         return None
     return cached_small_model()

@@ -12,6 +12,7 @@ from typing import Any
 from weighbridge.cli import terminal
 from weighbridge.cli.children import Child
 from weighbridge.cli.common import CliError, Status, line, progress
+from weighbridge.cli.signals import Signals
 
 PYTHON = Path(sys.executable).name
 _LOG_LINES_SHOWN = 10
@@ -21,9 +22,9 @@ _KEPT = ("WEIGHBRIDGE_CACHE_DIR", "WEIGHBRIDGE_DEBUG")
 class Stage:
     """Runs commands in one folder, and has `cleanup` stop all that it starts."""
 
-    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
+    def __init__(self, folder: Path, cleanup: ExitStack, signals: Signals) -> None:
         self.folder = folder
-        self._cleanup = cleanup
+        self._cleanup, self._signals = cleanup, signals
         # The user's own daemon, token and labels have no part in the demo.
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith("WEIGHBRIDGE") or name in _KEPT
@@ -62,8 +63,9 @@ class Stage:
         return json.loads(self.start("query", "weighbridge.cli", *arguments, "--json").communicate()[0])
 
     def _spawn(self, command: list[str], **streams: Any) -> Child:
-        child = self._cleanup.enter_context(Child(command, cwd=self.folder, env=self.environment, **streams))
-        self._cleanup.callback(child.stop)
+        with self._signals.deferred():
+            child = self._cleanup.enter_context(Child(command, cwd=self.folder, env=self.environment, **streams))
+            self._cleanup.callback(child.stop)
         return child
 
     def _log(self, name: str) -> str:

@@ -27,7 +27,7 @@ def run_tour(offline: bool) -> None:
     with Signals() as signals, ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="weighbridge-demo-")))
         with signals.interruptible():
-            _tour(Stage(folder, cleanup), offline)
+            _tour(Stage(folder, cleanup, signals), offline)
     _heading("Every step gave the right verdict")
     _tell("The demo's daemon, engine and files are gone. To check a server of your own:")
     say()

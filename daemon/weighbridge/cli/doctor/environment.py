@@ -15,13 +15,17 @@ from weighbridge.agent.doctor import Check
 from weighbridge.cli.common import Daemon, count
 from weighbridge.client import errors
 from weighbridge.client.channel import open_channel
+from weighbridge.integrations.errors import SetupError
+from weighbridge.integrations.settings import Settings
 from weighbridge.v1.agent_pb2_grpc import AgentServiceStub
 
 DAEMON_SECONDS = 5.0
 _SUFFIXES = (
     *("ADDRESS", "TOKEN", "TOKEN_FILE", "TLS_CA", "TLS_CERT", "TLS_KEY"),
-    *("ENGINE", "ALLOW_RESET", "LABELS", "SKIP", "SCRATCH", "VALUES_DIR", "SNAPSHOT"),
-    *("STATE_DIR", "CACHE_DIR", "DEBUG", "RECEIVED"),
+    *("ENGINE", "ALLOW_RESET", "ALLOW_QUARANTINE", "LABELS", "SKIP", "SCRATCH", "VALUES_DIR", "SNAPSHOT"),
+    *("STATE_DIR", "WEBHOOK", "CACHE_DIR", "DEBUG", "RECEIVED", "MAX_PAUSE_MS"),
+    *("RUN", "SELECTOR", "ON_FAIL", "ON_INCONCLUSIVE", "REFERENCE", "ATTACH_SECONDS", "ALLOW_UNMAPPED"),
+    "MEGATRON_INIT",
 )
 VARIABLES = ("WEIGHBRIDGE", *(f"WEIGHBRIDGE_{suffix}" for suffix in _SUFFIXES))
 
@@ -49,6 +53,10 @@ def _version(package: str) -> str:
 
 def variables(*, has_engine: bool) -> Iterator[Check]:
     problems = [Check("variables", "problem", mistake) for mistake in settings.mistakes()]
+    try:
+        Settings.from_environment()
+    except SetupError as error:
+        problems.append(Check("variables", "problem", str(error)))
     for name in sorted(name for name in os.environ if name.upper().startswith("WEIGHBRIDGE") and name not in VARIABLES):
         if close := difflib.get_close_matches(name.upper(), VARIABLES, n=1, cutoff=0.9):
             problems.append(Check("variables", "problem", f"nothing reads {name}", f"Did you mean {close[0]}?"))

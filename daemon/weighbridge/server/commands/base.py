@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from grpc import StatusCode
 
@@ -14,6 +14,8 @@ from weighbridge.server.errors import Busy, Refusal, shorten
 from weighbridge.server.fleet.engine import Engine, Slot, held_snapshot
 from weighbridge.server.fleet.link import Pending
 from weighbridge.server.fleet.registry import Registry
+from weighbridge.server.incidents.incidents import Incidents
+from weighbridge.server.incidents.runs import Runs
 from weighbridge.server.judging.judge import Judge
 from weighbridge.server.judging.sharing import Memo
 from weighbridge.server.limits import check_name
@@ -39,21 +41,33 @@ REFUSALS = frozenset(
     {"INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED"}
 )
 
+T = TypeVar("T")
+
+
+def _log_unless_refused(task: "asyncio.Task[Any]") -> None:
+    if not task.cancelled() and not isinstance(task.exception(), Refusal):
+        log_crash(task)
+
 
 @dataclass(slots=True)
 class Parts:
     registry: Registry
     store: Store
     judge: Judge
+    runs: Runs
+    incidents: Incidents
     default_timeout: float
     background: set["asyncio.Task[Any]"] = field(default_factory=set)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        """For work that must go on when its caller has gone. The daemon waits for it before it stops."""
+    def spawn(self, work: Coroutine[Any, Any, T], *, quiet: bool = False) -> "asyncio.Task[T]":
+        """For work that must go on when its caller has gone. The daemon waits for it before it stops.
+
+        `quiet`: a refusal is one of its outcomes, and no crash.
+        """
         task = asyncio.create_task(work)
         self.background.add(task)
         task.add_done_callback(self.background.discard)
-        task.add_done_callback(log_crash)
+        task.add_done_callback(_log_unless_refused if quiet else log_crash)
         return task
 
     async def cancel_background(self) -> None:

@@ -1,16 +1,21 @@
 """What compare, verify and watch share: asking all ranks at one moment, the final verdict, and its record."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
+from weighbridge.client.errors import ITS_VERDICT, UNSTORED_REPORT
 from weighbridge.server.commands import base
 from weighbridge.server.commands.base import Answer, Call, Parts
 from weighbridge.server.errors import Refusal
-from weighbridge.server.fleet.engine import Engine
+from weighbridge.server.fleet.engine import Engine, weights_of
+from weighbridge.server.fleet.standing import Weights
+from weighbridge.server.incidents.coverage import Check, Kind, Result
 from weighbridge.server.logs import log_event
 from weighbridge.server.store import Entry
-from weighbridge.server.wording import by_rank, verdict_name
+from weighbridge.server.wording import by_rank, summarise, verdict_name
 from weighbridge.v1 import report_pb2 as pb
 from weighbridge.v1.agent_pb2 import Command, CommandResult, RankStatus
 from weighbridge.v1.checker_pb2 import RANK_STATE_UPDATING
@@ -28,6 +33,13 @@ class Round:
     absent: dict[int, str] = field(default_factory=dict)
     doubt: str = ""
     """Why the answers cannot be taken together. Then none of them is judged."""
+    began: float = field(default_factory=time.time)
+    whole: Weights | None = None
+
+    def check(self, kind: Kind, **facts: Any) -> Check:
+        weights = weights_of([(self.answers[rank].slot, status) for rank, status in sorted(self.statuses.items())])
+        # Part of an engine would pass for other weights than the whole, so what it holds now stands in.
+        return Check(kind, self.began, weights if len(self.statuses) == self.world_size else self.whole, **facts)
 
     @property
     def statuses(self) -> dict[int, RankStatus]:
@@ -54,7 +66,7 @@ async def ask_once(call: Call, engine: Engine, command: Command) -> Round:
     round_ = Round(engine.world_size, absent=engine.absent(), doubt=engine.problem)
     if not round_.doubt:
         round_.answers = await base.ask(call, engine.connected, command)
-        round_.doubt = engine.problem or engine.apart(round_.statuses)
+        round_.doubt, round_.whole = engine.problem or engine.apart(round_.statuses), engine.weights
     return round_
 
 
@@ -128,43 +140,25 @@ def unchecked(engine: Engine, reference: str, reason: str) -> pb.Report:
     return conclude(pb.Report(), engine, reference, Round(engine.world_size, absent=engine.absent(), doubt=reason))
 
 
-def summarise(report: pb.Report) -> str:
-    if report.verdict == pb.VERDICT_FAIL:
-        more = f", and {len(report.groups) - 1:,} more" if len(report.groups) > 1 else ""
-        detail = report.groups[0].summary + more
-    elif report.inconclusive_reasons:
-        detail = report.inconclusive_reasons[0]
-    else:
-        detail = f"{report.tensors_checked:,} tensors, {report.bytes_checked:,} bytes"
-        if report.unchecked:
-            detail += f"; {sum(item.bytes for item in report.unchecked):,} bytes not checked"
-    return f"{report.reference}: {detail}"
+async def observe(parts: Parts, kind: str, caller: str, engine: Engine, result: Result) -> None:
+    """Before the report is stored, so that the history never holds a failure that has no incident."""
+    engine.tally.checks[kind, result.report.verdict] += 1
+    engine.tally.bytes_checked += result.report.bytes_checked
+    await parts.incidents.observe(engine, caller, result)
 
 
-def tally(kind: str, engine: Engine, report: pb.Report, *, vouches: bool = True) -> None:
-    """`vouches` is false for a pass that does not show the weights to be right, only unchanged."""
-    engine.tally.checks[kind, report.verdict] += 1
-    engine.tally.bytes_checked += report.bytes_checked
-    if report.verdict == pb.VERDICT_FAIL:
-        engine.tally.failing = True
-    elif report.verdict == pb.VERDICT_PASS and vouches:
-        engine.tally.failing = False
-        engine.tally.last_pass = report.time.ToNanoseconds() / 1e9
-
-
-async def store_report(parts: Parts, kind: str, caller: str, report: pb.Report) -> None:
+async def store_report(parts: Parts, kind: str, caller: str, engine: Engine, report: pb.Report) -> None:
     summary, verdict = summarise(report), verdict_name(report.verdict)
     level = logging.INFO if report.verdict == pb.VERDICT_PASS else logging.WARNING
     log_event("check", level, kind=kind, engine=report.engine, caller=caller, verdict=verdict, summary=summary)
     try:
         report.record_id = await parts.store.add(Entry(kind, report.engine, caller, summary, report))
     except Refusal as refusal:
-        raise Refusal(
-            refusal.code, f"cannot store the report: {refusal}. Its verdict was {verdict}, on {summary}"
-        ) from None
+        raise Refusal(refusal.code, f"{UNSTORED_REPORT}{refusal}{ITS_VERDICT}{verdict}, on {summary}") from None
+    parts.incidents.recorded(engine, report)
 
 
-async def record(parts: Parts, call: Call, kind: str, engine: Engine, report: pb.Report) -> pb.Report:
-    tally(kind, engine, report)
-    await store_report(parts, kind, call.caller, report)
-    return report
+async def record(parts: Parts, call: Call, kind: str, engine: Engine, result: Result) -> pb.Report:
+    await observe(parts, kind, call.caller, engine, result)
+    await store_report(parts, kind, call.caller, engine, result.report)
+    return result.report

@@ -4,28 +4,31 @@ from weighbridge.server.commands import base, checks
 from weighbridge.server.commands.base import Call, Parts
 from weighbridge.server.errors import Busy
 from weighbridge.server.fleet.engine import Engine, held_snapshot
+from weighbridge.server.incidents.coverage import Kind, Result
 from weighbridge.server.limits import check_name, check_patterns
 from weighbridge.v1 import checker_pb2 as pb
 from weighbridge.v1.agent_pb2 import Command
-from weighbridge.v1.report_pb2 import Report
 
 
 async def compare(parts: Parts, call: Call, engine: Engine, request: pb.CompareRequest) -> pb.CompareResponse:
-    name = base.snapshot_name(request.snapshot)
     check_patterns("skip", request.skip)
     check_patterns("expect_changed", request.expect_changed)
     check_name("`after_reset`", request.after_reset, required=False)
+    result = await check(parts, call, engine, request)
+    return pb.CompareResponse(report=await checks.record(parts, call, "compare", engine, result))
+
+
+async def check(parts: Parts, call: Call, engine: Engine, request: pb.CompareRequest) -> Result:
     command = Command(compare=request)
-    command.compare.snapshot = name
+    name = command.compare.snapshot = base.snapshot_name(request.snapshot)
     try:
         async with base.turn(engine, call):
-            report = await _compare(parts, call, engine, command)
+            return await _compare(parts, call, engine, command)
     except Busy as timeout:
-        report = checks.unchecked(engine, f"snapshot {name}", str(timeout))
-    return pb.CompareResponse(report=await checks.record(parts, call, "compare", engine, report))
+        return Result(checks.unchecked(engine, f"snapshot {name}", str(timeout)))
 
 
-async def _compare(parts: Parts, call: Call, engine: Engine, command: Command) -> Report:
+async def _compare(parts: Parts, call: Call, engine: Engine, command: Command) -> Result:
     name = command.compare.snapshot
     stored = (await parts.snapshots(engine)).get(name)
     held = any(held_snapshot(slot.status, name) for slot in engine.slots.values())
@@ -42,4 +45,12 @@ async def _compare(parts: Parts, call: Call, engine: Engine, command: Command) -
     used = {info.id for result in judged.values() if (info := held_snapshot(result.status, name))}
     if stored and used - {stored.id}:
         report.notes.append(f"snapshot {name} is a later one than the history shows: its call did not succeed")
-    return checks.conclude(report, engine, f"snapshot {name}", round_, problems)
+    request = command.compare
+    made = round_.check(
+        Kind.SNAPSHOT,
+        identity=min(used, default=""),
+        skip=frozenset(request.skip),
+        expect_changed=frozenset(request.expect_changed),
+        lenient=request.allow_quant_error,
+    )
+    return Result(checks.conclude(report, engine, f"snapshot {name}", round_, problems), made)

@@ -13,9 +13,11 @@ from weighbridge.server.commands.base import Call, Parts
 from weighbridge.server.errors import Busy, Refusal, invalid
 from weighbridge.server.fleet.engine import Engine
 from weighbridge.server.fleet.registry import Registry
+from weighbridge.server.incidents.coverage import Kind, Result
+from weighbridge.server.wording import worst_verdict
 from weighbridge.server.workers.progress import ignore_progress
 from weighbridge.v1 import checker_pb2 as pb
-from weighbridge.v1.report_pb2 import VERDICT_FAIL, VERDICT_INCONCLUSIVE, VERDICT_PASS, Report
+from weighbridge.v1.report_pb2 import VERDICT_FAIL, Report
 
 _NAMES_IN_A_LABEL = 8
 _POLL_SECONDS = 0.1
@@ -40,10 +42,11 @@ async def verify_replicas(
         others = [other.name for other in engines if other is not engine]
         label = ", ".join(others) if len(others) <= _NAMES_IN_A_LABEL else f"({len(others)} engines)"
         checks.conclude(reports[engine.name], engine, f"replicas {label}", rounds[engine.name])
-    await asyncio.gather(*(checks.record(parts, call, "verify", engine, reports[engine.name]) for engine in engines))
+    facts = {"peers": frozenset(name for name, own in rounds.items() if own.results), "skip": frozenset(request.skip)}
+    results = {name: Result(report, rounds[name].check(Kind.REPLICAS, **facts)) for name, report in reports.items()}
+    await asyncio.gather(*(checks.record(parts, call, "verify", engine, results[engine.name]) for engine in engines))
 
-    verdicts = {report.verdict for report in reports.values()}
-    worst = next(verdict for verdict in (VERDICT_FAIL, VERDICT_INCONCLUSIVE, VERDICT_PASS) if verdict in verdicts)
+    worst = worst_verdict(report.verdict for report in reports.values())
     odd = [name for name, report in reports.items() if report.verdict == VERDICT_FAIL]
     return pb.VerifyReplicasResponse(verdict=worst, reports=reports.values(), odd_ones_out=odd)
 

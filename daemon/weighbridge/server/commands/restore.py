@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from grpc import StatusCode
 
+from weighbridge.client.errors import UNSTORED_RESTORE
 from weighbridge.server.commands import base
 from weighbridge.server.commands.base import Answer, Call, Parts
 from weighbridge.server.commands.reset import require_consent, shared_snapshot
@@ -52,7 +53,7 @@ async def restore(parts: Parts, call: Call, engine: Engine, request: pb.RestoreR
         try:
             await _audit(parts, call, engine, f"restored snapshot {name}: {tensors:,} tensors, {size:,} bytes")
         except Refusal as refusal:
-            raise Refusal(refusal.code, f"the weights ARE restored, but that is not stored: {refusal}") from None
+            raise Refusal(refusal.code, f"{UNSTORED_RESTORE}{refusal}") from None
     return pb.RestoreResponse(engine=engine.name, tensors=tensors, bytes=size)
 
 

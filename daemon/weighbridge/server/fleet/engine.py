@@ -1,15 +1,18 @@
 """One engine: the ranks that share a name, and the queue that puts its commands in order."""
 
 import asyncio
+import hashlib
 import time
+import uuid
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from weighbridge.server.errors import Busy, Refusal
 from weighbridge.server.fleet.link import Link
+from weighbridge.server.fleet.standing import Standing, Weights
 from weighbridge.server.limits import MAX_QUEUE_DEPTH, check_count
 from weighbridge.server.store import StoredSnapshot
 from weighbridge.server.wording import in_one_line
@@ -28,6 +31,7 @@ class Slot:
     hello: Hello
     status: RankStatus
     restarts: int
+    """Ranks with the same number here count their updates from the same start."""
     link: Link | None = None
     baseline: RankStatus | None = None
     """While it scrubs: its status when it took the baseline that it scrubs against."""
@@ -65,8 +69,23 @@ def sum_snapshots(infos: list[pb.SnapshotInfo]) -> pb.SnapshotInfo:
     )
 
 
+def weights_of(ranks: Sequence[tuple[Slot, RankStatus]]) -> Weights:
+    processes = hashlib.blake2b(" ".join(slot.hello.process_id for slot, _ in ranks).encode(), digest_size=8)
+    versions = {status.weight_version for _, status in ranks}
+    return Weights(
+        processes.hexdigest(),
+        versions.pop() if len(versions) == 1 else "",
+        sum(status.update_count for _, status in ranks),
+        sum(status.write_count for _, status in ranks),
+        sum(status.rearrangement_count + status.wake_count for _, status in ranks),
+    )
+
+
 class Watcher(Protocol):
     budget_ms: float
+    is_guard: bool
+
+    def on_status(self, slot: Slot, before: RankStatus) -> None: ...
 
     def on_event(self, slot: Slot, event: WatchEvent) -> None: ...
 
@@ -81,8 +100,9 @@ class Tally:
 
     checks: Counter[tuple[str, int]] = field(default_factory=Counter)
     bytes_checked: int = 0
-    failing: bool = False
-    last_pass: float | None = None
+    incidents: int = 0
+    unverified_updates: int = 0
+    repairs: Counter[int] = field(default_factory=Counter)
     known_since: float = field(default_factory=time.time)
 
 
@@ -100,6 +120,11 @@ class Engine:
         self.watchers: list[Watcher] = []
         self.unsettled_reset: asyncio.Task[None] | None = None
         self.tally = Tally()
+        self.standing = Standing()
+        self.awake_at = self.updated_at = time.time()
+        """When a rank last started or woke, and when one last ended an update, as far as this daemon has seen."""
+        self.baseline_id = uuid.uuid4().hex
+        """New whenever a rank takes a baseline to scrub against."""
         self.forgotten = False
         self.membership_changed_at = time.monotonic()
         self.queue_depth = 0
@@ -133,6 +158,10 @@ class Engine:
         return versions.pop() if len(versions) == 1 else ""
 
     @property
+    def weights(self) -> Weights:
+        return weights_of([(slot, slot.status) for _, slot in sorted(self.slots.items())])
+
+    @property
     def problem(self) -> str:
         now = time.monotonic()
         self.rivals = {process: rival for process, rival in self.rivals.items() if rival[0] > now}
@@ -152,7 +181,7 @@ class Engine:
 
     def apart(self, statuses: Mapping[int, RankStatus]) -> str:
         """Names the ranks, unless all of these statuses are of one moment between two updates."""
-        # A rank counts updates from its own start, so only ranks that restarted equally often can be compared by it.
+        # A rank counts updates from its own start, so only ranks that started together can be compared by it.
         restarts = {rank: self.slots[rank].restarts if rank in self.slots else 0 for rank in statuses}
         counts = {(restarts[rank], status.update_count) for rank, status in statuses.items()}
         versions = {status.weight_version for status in statuses.values()}
@@ -234,6 +263,7 @@ class Engine:
             ranks=[self._rank_to_proto(rank) for rank in range(self.world_size)],
             labels=self.labels,
             allow_reset=len(slots) == self.world_size and all(slot.hello.allow_reset for slot in slots),
+            allow_quarantine=len(slots) == self.world_size and all(slot.hello.allow_quarantine for slot in slots),
             poisoned=self.poisoned,
             weight_version=self.weight_version,
             snapshots=self._shared_snapshots(),

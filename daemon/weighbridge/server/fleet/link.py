@@ -15,7 +15,7 @@ from weighbridge.v1.checker_pb2 import CommandError
 LEASE_SECONDS = 2.5
 _RENEW_SECONDS = 0.5
 _CLOCK_READINGS = 4
-_LEASED_ACTIONS = frozenset({"snapshot", "drop_snapshot", "reset_tensors", "restore"})
+_LEASED_ACTIONS = frozenset({"snapshot", "drop_snapshot", "reset_tensors", "restore", "repair"})
 
 
 class Link:

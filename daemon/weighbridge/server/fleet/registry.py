@@ -1,20 +1,21 @@
 """Decides which ranks belong to which engine, and remembers them across the daemon's restarts."""
 
-import asyncio
-import logging
 import time
+import uuid
+from collections.abc import Callable
 
 from grpc import StatusCode
 
+from weighbridge.client.text import bounded
 from weighbridge.server import limits
 from weighbridge.server.errors import Refusal, invalid, shorten
 from weighbridge.server.fleet.engine import Engine, Slot
 from weighbridge.server.fleet.link import Link
 from weighbridge.server.fleet.selector import Selector
-from weighbridge.server.logs import log_event
+from weighbridge.server.logs import log_event, log_failed_write
 from weighbridge.server.store import Store, StoredRank
 from weighbridge.v1.agent_pb2 import AttachResponse, Hello, RankStatus, WatchEvent, Welcome
-from weighbridge.v1.checker_pb2 import WATCH_TRIGGER_START, WATCH_TRIGGER_UPDATE
+from weighbridge.v1.checker_pb2 import RANK_STATE_ASLEEP, WATCH_TRIGGER_START, WATCH_TRIGGER_UPDATE
 
 _RIVAL_SECONDS = 10.0
 """A refused process dials again within this time, for as long as it lives."""
@@ -29,6 +30,8 @@ class Registry:
     def __init__(self, store: Store, *, forget_after: float) -> None:
         self.engines: dict[str, Engine] = {}
         self.streams = 0
+        self.listeners: list[Callable[[Engine, Slot | None], None]] = []
+        """Called with each rank that attaches, and with None for an engine that is forgotten."""
         self._store = store
         self._forget_after = forget_after
         self._reserved: set[str] = set()
@@ -40,8 +43,6 @@ class Registry:
         for stored in await self._store.ranks():
             engine = self.engines.setdefault(stored.hello.engine, Engine(stored.hello))
             engine.slots[stored.hello.rank] = Slot(stored.hello, stored.hello.status, stored.restarts)
-        for engine in self.engines.values():
-            engine.tally.failing, engine.tally.last_pass = await self._store.latest_checks(engine.name)
         self._reserved = set(self.engines)
         self._reserved_until = time.monotonic() + _RECLAIM_SECONDS
 
@@ -73,7 +74,10 @@ class Registry:
         newcomer = _group(hello) != _group(engine.identity)
         if newcomer:
             self._hand_over(engine, hello)
+        previous = engine.slots.get(hello.rank)
         slot = Slot(hello, hello.status, self._vacate(engine, hello), link)
+        if previous is None or previous.hello.process_id != hello.process_id:
+            engine.awake_at = engine.updated_at = time.time()
         engine.slots[hello.rank] = slot
         engine.identity = hello
         engine.rivals.pop(hello.process_id, None)
@@ -83,6 +87,8 @@ class Registry:
         link.send(AttachResponse(welcome=Welcome()))
         engine.send_watch_settings(newcomer=slot)
         self._membership_changed(engine, slot, "rank attached")
+        for listener in self.listeners:
+            listener(engine, slot)
         return engine, slot
 
     def detach(self, engine: Engine, slot: Slot) -> None:
@@ -91,20 +97,28 @@ class Registry:
         self._membership_changed(engine, slot, "rank detached")
 
     def on_status(self, engine: Engine, slot: Slot, status: RankStatus) -> None:
+        _shorten(status)
         if status == slot.status:
             return
-        poison_changed = status.poisoned_snapshot != slot.status.poisoned_snapshot
+        before = slot.status
+        poison_changed = status.poisoned_snapshot != before.poisoned_snapshot
+        if status.update_count != before.update_count:
+            engine.updated_at = time.time()
+        if before.state == RANK_STATE_ASLEEP:
+            engine.awake_at = time.time()
         # A copy, since a part of a message keeps the whole alive, and that can be a survey of megabytes.
         slot.status = RankStatus.FromString(status.SerializeToString())
         if poison_changed:
             if status.poisoned_snapshot:
                 slot.baseline = None  # A reset that someone asked for is nothing for a watch to verify.
             self._save(slot)
+        for watcher in engine.watchers:
+            watcher.on_status(slot, before)
         engine.notify()
 
     def on_watch_event(self, engine: Engine, slot: Slot, event: WatchEvent) -> None:
         if engine.watchers and event.trigger in (WATCH_TRIGGER_START, WATCH_TRIGGER_UPDATE):
-            slot.baseline = event.status
+            slot.baseline, engine.baseline_id = event.status, uuid.uuid4().hex
             engine.notify()
         for watcher in engine.watchers:
             watcher.on_event(slot, event)
@@ -115,12 +129,14 @@ class Registry:
         if self._was_deaf(now):
             return
         for engine in list(self.engines.values()):
-            wanted = engine.connected or engine.watchers or engine.queue_depth
+            wanted = engine.connected or engine.queue_depth or not all(one.is_guard for one in engine.watchers)
             if not wanted and now - engine.membership_changed_at > self._forget_after:
                 del self.engines[engine.name]
                 engine.forgotten = True
                 engine.notify()
-                self._store.forget_engine(engine.name).add_done_callback(_log_failure)
+                for listener in self.listeners:
+                    listener(engine, None)
+                self._store.forget_engine(engine.name).add_done_callback(log_failed_write)
                 log_event("engine forgotten", engine=engine.name, poisoned=engine.poisoned)
 
     def close(self, reason: Refusal) -> None:
@@ -155,7 +171,7 @@ class Registry:
         engine.rivals = {}
 
     def _vacate(self, engine: Engine, hello: Hello) -> int:
-        """Frees the rank's place, and returns how often the rank has restarted."""
+        """Frees the rank's place, and returns its `Slot.restarts`."""
         if (previous := engine.slots.get(hello.rank)) is None:
             return 0
         restarted = previous.hello.process_id != hello.process_id
@@ -167,14 +183,14 @@ class Registry:
                 engine.notify()
             raise Refusal(StatusCode.ALREADY_EXISTS, f"another engine is attached as {engine.name}: {claim}")
         _displace(previous, hello)
-        return previous.restarts + restarted
+        return _start_of(engine, hello) if restarted else previous.restarts
 
     def _save(self, slot: Slot, *, alone: bool = False) -> None:
         """Nothing waits for this: an engine stays checkable on a full disk, and later writes come after it."""
         hello = Hello()
         hello.CopyFrom(slot.hello)
         hello.status.CopyFrom(slot.status)
-        self._store.save_rank(StoredRank(hello, slot.restarts), alone=alone).add_done_callback(_log_failure)
+        self._store.save_rank(StoredRank(hello, slot.restarts), alone=alone).add_done_callback(log_failed_write)
 
     @staticmethod
     def _membership_changed(engine: Engine, slot: Slot, event: str) -> None:
@@ -185,6 +201,14 @@ class Registry:
 
 def _group(hello: Hello) -> tuple[str, int]:
     return hello.group_id, hello.world_size
+
+
+def _start_of(engine: Engine, hello: Hello) -> int:
+    """A rank that restarts counts like those that have seen as many updates, or else like no other."""
+    counts = hello.status.update_count, hello.status.rearrangement_count
+    others = [slot for rank, slot in engine.slots.items() if rank != hello.rank and slot.connected]
+    alike = (slot for slot in others if (slot.status.update_count, slot.status.rearrangement_count) == counts)
+    return next((slot.restarts for slot in alike), 1 + max(slot.restarts for slot in engine.slots.values()))
 
 
 def _displace(slot: Slot, hello: Hello) -> None:
@@ -200,12 +224,16 @@ def _validate(hello: Hello) -> None:
     limits.check_count("ranks in one engine", hello.world_size, limits.MAX_WORLD_SIZE)
     if not 0 <= hello.rank < hello.world_size:
         raise invalid(f"an engine of {hello.world_size} ranks has no rank {hello.rank}")
+    _shorten(hello.status)
     limits.check_count("labels", len(hello.labels), limits.MAX_LABELS)
     for key, value in hello.labels.items():
         limits.check_name("a label's name", key)
         limits.check_name(f"the label {shorten(key, 50)}", value, required=False)
 
 
-def _log_failure(write: "asyncio.Future[None]") -> None:
-    if error := write.exception():
-        log_event("cannot store the list of engines", logging.ERROR, error=str(error))
+def _shorten(status: RankStatus) -> None:
+    """A status is copied into reports and the store. Agents of the first release send whatever they are given."""
+    if len(status.weight_version) > limits.MAX_NAME_LENGTH:
+        status.weight_version = bounded(status.weight_version, limits.MAX_NAME_LENGTH)
+    if len(status.checkpoint) > limits.MAX_PATH_LENGTH:
+        status.checkpoint = ""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from grpc import StatusCode
 
+from weighbridge.server.incidents.coverage import Kind
 from weighbridge.server.judging import merging
 from weighbridge.server.judging.sharing import Memo, Room
 from weighbridge.server.limits import MAX_WAITING_JOBS
@@ -30,6 +31,7 @@ _LEAST_DOWNLOAD_SECONDS = 6 * 3600.0
 _GC_ALLOCATIONS = 100_000
 _RUN = f"{__package__}.jobs:run"
 _CACHED_MANIFESTS = 8
+_CACHED_VERDICTS = 16
 _SURVEY_BYTES = 256 << 20
 RECEIVED = "what arrived"
 
@@ -49,6 +51,17 @@ class Reference:
     gaps: bytes | None = None
     """For what arrived: what the last update left out, and what the ranks disagree on."""
 
+    @property
+    def kind(self) -> Kind:
+        if self.gaps is not None:
+            return Kind.RECEIVED
+        return Kind.PUBLISHED if self.run else Kind.CHECKPOINT if self.checkpoint else Kind.MANIFEST
+
+    @property
+    def identity(self) -> str:
+        """As `Check.identity`. What arrived is one reference, whatever it holds."""
+        return "" if self.gaps is not None else self.version or self.checkpoint or self.digest
+
     def changed_since_loaded(self, statuses: Collection[RankStatus | LoadedAdapter]) -> bool:
         """Whether this checkpoint is known to differ from the one that the ranks loaded from the same place."""
         loaded = [status for status in statuses if status.checkpoint_loaded_unix_ns]
@@ -60,6 +73,23 @@ class Reference:
 
 async def digest_of(document: bytes) -> str:
     return (await asyncio.to_thread(hashlib.sha256, document)).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class Surveys:
+    """One engine's. Replicas with the same layout and weights send the same bytes, and so have the same digest."""
+
+    documents: Mapping[int, bytes]
+    digest: str
+
+    @classmethod
+    async def of(cls, documents: Mapping[int, bytes]) -> "Surveys":
+        def digest() -> str:
+            sums = sorted((rank, hashlib.sha256(document).digest()) for rank, document in documents.items())
+            return hashlib.sha256(repr(sums).encode()).hexdigest()
+
+        is_small = sum(map(len, documents.values())) <= _INLINE_BYTES
+        return cls(documents, digest() if is_small else await asyncio.to_thread(digest))
 
 
 class Judge:
@@ -86,6 +116,7 @@ class Judge:
         self._readings = Memo(0)
         self._plans = Memo(_CACHED_MANIFESTS)
         self.published = Memo(_CACHED_MANIFESTS)
+        self._verdicts = Memo(_CACHED_VERDICTS)
         self._room = Room(_SURVEY_BYTES)
 
     async def close(self) -> None:
@@ -143,27 +174,34 @@ class Judge:
     async def surveys(
         self,
         reference: Reference,
-        surveys: Mapping[int, bytes],
+        surveys: Surveys,
         world_size: int,
         *,
-        earlier: Mapping[str, bytes],
+        earlier: Sequence[Reference],
         allow_unmapped: bool,
         adapters: Mapping[str, bytes],
         loaded_from: Mapping[str, bytes | str],
     ) -> Report:
-        if not surveys:
+        """Engines whose surveys are equal are judged once."""
+        if not surveys.documents:
             return Report()
-        arguments = (
-            reference.manifest,
-            surveys,
-            world_size,
-            earlier,
-            allow_unmapped,
-            adapters,
-            loaded_from,
-            reference.gaps,
+        older = {one.version: one.manifest for one in earlier}
+        rest = (allow_unmapped, adapters, loaded_from, reference.gaps)
+        key = (
+            (reference.digest, surveys.digest, world_size, allow_unmapped, reference.gaps),
+            tuple((one.version, one.digest) for one in earlier),
+            *(tuple(references.items()) for references in (adapters, loaded_from)),
         )
-        return Report.FromString(await self._judges.run(_RUN, "verifying.judge", *arguments))
+        arguments = (reference.manifest, surveys.documents, world_size, older, *rest)
+        return Report.FromString(
+            await self._verdicts.get(key, lambda _: self._judges.run(_RUN, "verifying.judge", *arguments))
+        )
+
+    async def outdated(self, source: Reference, truth: Reference) -> list[str]:
+        """The source's tensors that are not the truth's."""
+        if source.digest == truth.digest:
+            return []
+        return list(await self._judges.run(_RUN, "verifying.outdated", source.manifest, truth.manifest))
 
     async def plan_to_measure(self, reference: Reference, report: Report) -> bytes:
         arguments = (reference.manifest, reference.checkpoint, report.SerializeToString())
@@ -177,5 +215,10 @@ class Judge:
     async def replicas(
         self, surveys: Mapping[str, Mapping[int, bytes]], world_sizes: Mapping[str, int], *, allow_unmapped: bool
     ) -> dict[str, Report]:
+        # Equal documents become one object, which pickle sends once.
+        known: dict[bytes, bytes] = {}
+        surveys = {
+            name: {rank: known.setdefault(one, one) for rank, one in own.items()} for name, own in surveys.items()
+        }
         reports = await self._judges.run(_RUN, "verifying.judge_replicas", surveys, world_sizes, allow_unmapped)
         return {name: Report.FromString(report) for name, report in reports.items()}

@@ -77,12 +77,11 @@ def judge(
     report = Report(reference_bytes=manifest.total_bytes)
     if surveys:
         silent = [rank for rank in range(world_size) if rank not in surveys]
-        older = {version: verify.Manifest.from_document(body) for version, body in earlier.items()}
         read = verify.Manifest.from_document
         report = verify.judge(
             manifest,
             surveys,
-            earlier=older,
+            earlier=_Earlier(earlier),
             allow_unmapped=allow_unmapped,
             silent_ranks=silent,
             adapters={name: _bounded(read(body)) for name, body in adapters.items()},
@@ -93,6 +92,32 @@ def judge(
 
             add_gaps(report, codec.loads(gaps, Gaps), surveys, allow_unmapped=allow_unmapped)
     return _serialise(report, surveys, unreadable, MAX_REPORT_BYTES)
+
+
+class _Earlier(Mapping[str, "Manifest"]):
+    """Reads each when it is asked for: the search ends at the first that the engine holds."""
+
+    def __init__(self, documents: Mapping[str, bytes]) -> None:
+        self._documents = documents
+
+    def __getitem__(self, version: str) -> "Manifest":
+        return _manifest(self._documents[version])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._documents)
+
+    def __len__(self) -> int:
+        return len(self._documents)
+
+
+def outdated(document: bytes, truth: bytes) -> list[str]:
+    source, right = _manifest(document), _manifest(truth)
+    entries = zip(source.catalogue.names, source.catalogue.specs, strict=True)
+    return [
+        name
+        for name, spec in entries
+        if source.fingerprint(name, spec.dtype, spec.shape) != right.fingerprint(name, spec.dtype, spec.shape)
+    ]
 
 
 def plan_to_measure(document: bytes, checkpoint: str, report: bytes) -> bytes:
@@ -127,7 +152,8 @@ def _findings(report: pb.Report) -> list[Finding]:
 def judge_replicas(
     documents: Mapping[str, Mapping[int, bytes]], world_sizes: Mapping[str, int], allow_unmapped: bool
 ) -> dict[str, bytes]:
-    parsed = {name: parse_each(ranks, verify.Survey.from_document) for name, ranks in documents.items()}
+    parse = functools.cache(verify.Survey.from_document)
+    parsed = {name: parse_each(ranks, parse) for name, ranks in documents.items()}
     surveys = {name: ranks for name, (ranks, _) in parsed.items() if ranks}
     silent = {name: [rank for rank in range(world_sizes[name]) if rank not in surveys[name]] for name in surveys}
     if len(surveys) > 1:

@@ -64,6 +64,15 @@ class Database:
         except sqlite3.Error as error:
             raise Refusal(StatusCode.INTERNAL, f"cannot read the store {self.path}: {error}") from None
 
+    def execute(self, sql: str, *values: object) -> "asyncio.Future[None]":
+        def work(db: sqlite3.Connection) -> None:
+            db.execute(sql, values)
+
+        return self.write(work)
+
+    async def select(self, sql: str, *values: object) -> list[Any]:
+        return await self.read(lambda db: db.execute(sql, values).fetchall())
+
     async def close(self) -> None:
         self._writes.put(None)
         await asyncio.to_thread(self._writer.join)

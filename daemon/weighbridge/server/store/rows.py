@@ -6,7 +6,10 @@ from enum import StrEnum
 from weighbridge.v1.agent_pb2 import Hello
 from weighbridge.v1.report_pb2 import Report
 
-KINDS = ("snapshot", "drop", "reset", "restore", "compare", "verify", "watch", "manifest")
+KINDS = (
+    *("snapshot", "drop", "reset", "restore", "compare", "verify", "watch", "manifest"),
+    *("guard", "quarantine", "repair"),
+)
 
 
 @dataclass(frozen=True, slots=True)

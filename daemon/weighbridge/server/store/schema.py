@@ -62,6 +62,46 @@ MIGRATIONS = (
         PRIMARY KEY (engine, rank)
     );
     """,
+    """
+    CREATE TABLE publications (
+        record_id INTEGER PRIMARY KEY REFERENCES manifests ON DELETE CASCADE,
+        time_ns   INTEGER NOT NULL  -- zero where version 1 no longer had the manifest's record
+    );
+    INSERT INTO publications SELECT record_id, ifnull(time_ns, 0) FROM manifests LEFT JOIN records ON id = record_id;
+
+    CREATE TABLE guards (
+        id       INTEGER PRIMARY KEY AUTOINCREMENT,
+        engine   TEXT NOT NULL,
+        selector TEXT NOT NULL,
+        run      TEXT NOT NULL,
+        guard    BLOB NOT NULL,     -- weighbridge.v1.Guard
+        UNIQUE (engine, selector)
+    );
+
+    CREATE TABLE incidents (
+        id          INTEGER PRIMARY KEY,
+        engine      TEXT NOT NULL,
+        open        INTEGER NOT NULL,
+        incident    BLOB NOT NULL,  -- weighbridge.v1.Incident, without its request ids
+        state       BLOB NOT NULL,  -- JSON: its faults, and how far its repair has come
+        request_ids BLOB            -- JSON, deflated
+    );
+    CREATE INDEX incidents_by_engine ON incidents (engine, id);
+
+    CREATE TABLE notices (
+        id   INTEGER PRIMARY KEY AUTOINCREMENT,
+        body BLOB NOT NULL          -- JSON that the webhook has yet to take
+    );
+
+    CREATE TABLE standings (
+        engine   TEXT PRIMARY KEY,
+        standing BLOB NOT NULL      -- JSON
+    );
+    CREATE TABLE quarantines (
+        engine     TEXT PRIMARY KEY,
+        quarantine BLOB NOT NULL    -- JSON
+    );
+    """,
 )
 
 VERSION = len(MIGRATIONS)

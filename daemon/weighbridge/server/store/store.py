@@ -12,8 +12,10 @@ from typing import Any
 
 from grpc import StatusCode
 
+from weighbridge.server import defaults
 from weighbridge.server.errors import Refusal, shorten
 from weighbridge.server.store.database import Database
+from weighbridge.server.store.fleet import FleetTables
 from weighbridge.server.store.rows import Entry, ResetRow, ResetState, StoredManifest, StoredRank, StoredSnapshot
 from weighbridge.v1.agent_pb2 import Hello
 from weighbridge.v1.checker_pb2 import Record
@@ -24,8 +26,18 @@ _RECORD_COLUMNS = "id, time_ns, kind, engine, caller, summary, verdict"
 
 
 class Store:
-    def __init__(self, folder: Path, *, keep_records: int, keep_manifests: int) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        keep_records: int,
+        keep_manifests: int,
+        keep_runs: int = defaults.KEEP_RUNS,
+        keep_incidents: int = defaults.KEEP_INCIDENTS,
+    ) -> None:
         self._db = Database(folder)
+        self.fleet = FleetTables(self._db, keep_incidents)
+        self._keep_runs = keep_runs
         self._keep_records = keep_records
         self._keep_manifests = keep_manifests
 
@@ -45,10 +57,10 @@ class Store:
         filters = {"engine = ?": engine, "kind = ?": kind, "id < ?": before_id}
         used = {clause: value for clause, value in filters.items() if value}
         sql = f"SELECT {_RECORD_COLUMNS} FROM records WHERE {' AND '.join(used) or 1} ORDER BY id DESC LIMIT ?"
-        return [_record(row) for row in await self._select(sql, *used.values(), limit)]
+        return [_record(row) for row in await self._db.select(sql, *used.values(), limit)]
 
     async def record(self, record_id: int) -> Record | None:
-        for *row, report in await self._select(
+        for *row, report in await self._db.select(
             f"SELECT {_RECORD_COLUMNS}, report FROM records WHERE id = ?", record_id
         ):
             record = _record(row)
@@ -59,19 +71,19 @@ class Store:
         return None
 
     async def document(self, record_id: int, rank: int) -> bytes | None:
-        rows = await self._select(
+        rows = await self._db.select(
             "SELECT document FROM fingerprints WHERE record_id = ? AND rank = ? "
             "UNION ALL SELECT document FROM manifests WHERE record_id = ?",
             *(record_id, rank, record_id),
         )
         return rows[0][0] if rows else None
 
-    async def latest_checks(self, engine: str) -> tuple[bool, float | None]:
-        """Returns whether a check has failed since the engine's latest pass, and the time of that pass in seconds."""
+    async def latest_checks(self, engine: str) -> tuple[int | None, float | None]:
+        """Returns the id of the engine's latest failure if no pass has followed it, and its latest pass's time."""
         sql = "SELECT id, time_ns FROM records WHERE engine = ? AND verdict = ? AND id > ? ORDER BY id DESC LIMIT 1"
-        passes = await self._select(sql, engine, VERDICT_PASS, 0)
-        failures = await self._select(sql, engine, VERDICT_FAIL, passes[0][0] if passes else 0)
-        return bool(failures), passes[0][1] / 1e9 if passes else None
+        passes = await self._db.select(sql, engine, VERDICT_PASS, 0)
+        failures = await self._db.select(sql, engine, VERDICT_FAIL, passes[0][0] if passes else 0)
+        return failures[0][0] if failures else None, passes[0][1] / 1e9 if passes else None
 
     # Snapshots
 
@@ -95,7 +107,7 @@ class Store:
         return await self._db.write(work)
 
     async def snapshots(self, engine: str) -> dict[str, StoredSnapshot]:
-        rows = await self._select("SELECT name, id, processes FROM snapshots WHERE engine = ?", engine)
+        rows = await self._db.select("SELECT name, id, processes FROM snapshots WHERE engine = ?", engine)
         return {name: StoredSnapshot(snapshot_id, json.loads(processes)) for name, snapshot_id, processes in rows}
 
     # Manifests
@@ -110,28 +122,46 @@ class Store:
                 message = f"run {run} already has another manifest for version {manifest.version}; set `replace`"
                 raise Refusal(StatusCode.ALREADY_EXISTS, message)
             row = (self._insert(db, entry), *key, manifest.digest, manifest.document)
-            db.execute("INSERT OR REPLACE INTO manifests VALUES (?, ?, ?, ?, ?)", row)
+            db.execute("DELETE FROM manifests WHERE run = ? AND version = ?", key)
+            db.execute("INSERT INTO manifests VALUES (?, ?, ?, ?, ?)", row)
+            db.execute("INSERT INTO publications VALUES (?, ?)", (row[0], time.time_ns()))
             db.execute(
                 "DELETE FROM manifests WHERE record_id IN "
                 "(SELECT record_id FROM manifests WHERE run = ? ORDER BY record_id DESC LIMIT -1 OFFSET ?)",
                 (run, self._keep_manifests),
             )
+            db.execute(
+                "DELETE FROM manifests WHERE run NOT IN (SELECT run FROM guards) AND run IN "
+                "(SELECT run FROM manifests GROUP BY run ORDER BY max(record_id) DESC LIMIT -1 OFFSET ?)",
+                (self._keep_runs,),
+            )
 
         await self._db.write(work)
 
     async def manifest_digest(self, run: str, version: str) -> str | None:
-        rows = await self._select("SELECT digest FROM manifests WHERE run = ? AND version = ?", run, version)
+        rows = await self._db.select("SELECT digest FROM manifests WHERE run = ? AND version = ?", run, version)
         return rows[0][0] if rows else None
 
     async def manifest(self, run: str, version: str) -> StoredManifest | None:
         sql = "SELECT version, digest, document FROM manifests WHERE run = ? AND version = ?"
-        rows = await self._select(sql, run, version)
+        rows = await self._db.select(sql, run, version)
         return StoredManifest(*rows[0]) if rows else None
 
     async def versions(self, run: str) -> list[str]:
         """The latest published comes first."""
-        rows = await self._select("SELECT version FROM manifests WHERE run = ? ORDER BY record_id DESC", run)
+        rows = await self._db.select("SELECT version FROM manifests WHERE run = ? ORDER BY record_id DESC", run)
         return [version for (version,) in rows]
+
+    async def publications(self, run: str | None) -> tuple[set[str], dict[str, list[tuple[str, float]]]]:
+        """The names of all runs, and for one or for each: its versions and their times in seconds, oldest first."""
+        names = {name for (name,) in await self._db.select("SELECT DISTINCT run FROM manifests")}
+        sql = (
+            "SELECT run, version, time_ns FROM manifests JOIN publications USING (record_id) WHERE run = ifnull(?, run)"
+        )
+        published: dict[str, list[tuple[str, float]]] = {}
+        for name, version, time_ns in await self._db.select(f"{sql} ORDER BY record_id", run):
+            published.setdefault(name, []).append((version, time_ns / 1e9))
+        return names | published.keys(), published
 
     # Resets
 
@@ -170,7 +200,7 @@ class Store:
         return await self._resets("state = 'pending'")
 
     async def _resets(self, where: str, *values: str) -> list[ResetRow]:
-        rows = await self._select(f"SELECT record_id, state, details FROM resets WHERE {where}", *values)
+        rows = await self._db.select(f"SELECT record_id, state, details FROM resets WHERE {where}", *values)
         return [
             ResetRow(**json.loads(details) | {"record_id": record_id, "state": ResetState(state)})
             for record_id, state, details in rows
@@ -190,19 +220,17 @@ class Store:
         return self._db.write(work)
 
     def forget_engine(self, engine: str) -> "asyncio.Future[None]":
-        """The engine's records and snapshots stay: it may come back."""
+        """The engine's records, snapshots and incidents stay: it may come back."""
 
         def work(db: Connection) -> None:
-            db.execute("DELETE FROM ranks WHERE engine = ?", (engine,))
+            for table in ("ranks", "standings", "quarantines"):
+                db.execute(f"DELETE FROM {table} WHERE engine = ?", (engine,))
 
         return self._db.write(work)
 
     async def ranks(self) -> list[StoredRank]:
-        rows = await self._select("SELECT hello, restarts FROM ranks")
+        rows = await self._db.select("SELECT hello, restarts FROM ranks")
         return [StoredRank(Hello.FromString(hello), restarts) for hello, restarts in rows]
-
-    async def _select(self, sql: str, *values: object) -> list[Any]:
-        return await self._db.read(lambda db: db.execute(sql, values).fetchall())
 
     def _insert(self, db: Connection, entry: Entry) -> int:
         verdict = entry.report.verdict if entry.report else VERDICT_UNSPECIFIED

@@ -10,15 +10,15 @@ from weighbridge.server.commands import checks, verify
 from weighbridge.server.commands.base import Call, Parts
 from weighbridge.server.errors import Refusal
 from weighbridge.server.fleet.engine import Engine
+from weighbridge.server.incidents.coverage import Result
 from weighbridge.server.judging.judge import RECEIVED, Reference
+from weighbridge.server.watching.bursts import Bursts
 from weighbridge.server.watching.feed import Feed
 from weighbridge.server.workers.progress import ignore_progress
 from weighbridge.v1.agent_pb2 import RankStatus, WatchEvent
 from weighbridge.v1.checker_pb2 import RANK_STATE_READY, WATCH_TRIGGER_START, WATCH_TRIGGER_UPDATE
 from weighbridge.v1.report_pb2 import SEVERITY_ERROR, VERDICT_FAIL, VERDICT_INCONCLUSIVE, VERDICT_PASS, Report
 
-_PUBLISH_SECONDS = 2.0
-"""A trainer may publish a manifest just after it pushes. One that comes later still is verified when it comes."""
 _RETRY_SECONDS = 10.0
 _LOOK_SECONDS = 1.0
 _LABEL = "watch"
@@ -42,10 +42,11 @@ class _NoTruth(Exception):
 
 class Updates:
     def __init__(
-        self, parts: Parts, caller: str, engine: Engine, feed: Feed, run: str, *, allow_unmapped: bool
+        self, parts: Parts, caller: str, engine: Engine, feed: Feed, run: str, bursts: Bursts, *, allow_unmapped: bool
     ) -> None:
         self._parts, self._caller, self._engine, self._feed = parts, caller, engine, feed
-        self._run, self._allow_unmapped = run, allow_unmapped
+        self._run, self._bursts = run, bursts
+        self._options = verify.Options(allow_unmapped=allow_unmapped, as_loaded=True)
         self._baselines = self._manifests = 0
         self._done: _Moment | None = None
         self._named: tuple[str, _Weights] | None = None
@@ -54,7 +55,7 @@ class Updates:
         """The engine's version, and each rank's count of rearrangements when it was first seen."""
         self._updated = False
         self._trigger = WATCH_TRIGGER_START
-        self._latest: Report | None = None
+        self._latest: Result | None = None
         self._passed: tuple[list[int], str] | None = None
         """When the ranks loaded their checkpoint, and the digest of the manifest that they then matched."""
 
@@ -63,7 +64,7 @@ class Updates:
         return self._done is not None
 
     @property
-    def current(self) -> Report | None:
+    def current(self) -> Result | None:
         """The verify of the weights that the engine holds now, once there is one."""
         moment = self._moment()
         return self._latest if moment and moment == self._done else None
@@ -74,29 +75,34 @@ class Updates:
 
     def on_manifest(self, version: str) -> None:
         if version == self._engine.weight_version:
-            self._manifests += 1
-            self._engine.notify()
+            self.recheck()
+
+    def recheck(self) -> None:
+        self._manifests += 1
+        self._engine.notify()
 
     async def run(self) -> None:
         retry_at = math.inf
         while True:
             moment = self._moment()
             if moment is None or (moment == self._done and time.monotonic() < retry_at):
-                await self._engine.changed(time.monotonic() + _LOOK_SECONDS)
+                # A rival's claim ends with no news of it.
+                soon = time.monotonic() + _LOOK_SECONDS if self._engine.problem else math.inf
+                await self._engine.changed(soon if moment is None else retry_at)
             elif outcome := await self._verify_unless_overtaken(moment):
-                report, may_succeed_later = outcome
+                result, may_succeed_later = outcome
                 retry_at = time.monotonic() + _RETRY_SECONDS if may_succeed_later else math.inf
-                await self._post(moment, report)
+                await self._post(moment, result)
 
-    async def _post(self, moment: _Moment, report: Report) -> None:
+    async def _post(self, moment: _Moment, result: Result) -> None:
         previous = self._latest if moment == self._done else None
-        if not (previous and _says_the_same(previous, report)):
+        if not (previous and _says_the_same(previous.report, result.report)):
             same_weights = self._done is not None and self._done.weights == moment.weights
             if not same_weights or self._updated:
                 self._trigger = WATCH_TRIGGER_UPDATE if self._updated else WATCH_TRIGGER_START
             self._updated = False
-            await self._feed.post(self._trigger, report)
-        self._done, self._latest = moment, report
+            await self._feed.post(self._trigger, result, unverified=self._bursts.passed_over())
+        self._done, self._latest = moment, result
         self._engine.notify()
 
     def _moment(self) -> _Moment | None:
@@ -110,7 +116,7 @@ class Updates:
         weights = tuple((slot.hello.process_id, slot.status.update_count) for slot in slots)
         return _Moment(weights, engine.weight_version, self._baselines, self._manifests)
 
-    async def _verify_unless_overtaken(self, moment: _Moment) -> tuple[Report, bool] | None:
+    async def _verify_unless_overtaken(self, moment: _Moment) -> tuple[Result, bool] | None:
         work = asyncio.create_task(self._verify(moment))
         work.add_done_callback(lambda _: self._engine.notify())
         try:
@@ -120,8 +126,8 @@ class Updates:
         finally:
             work.cancel()
 
-    async def _verify(self, moment: _Moment) -> tuple[Report, bool]:
-        """Returns the report, and whether another try could do better."""
+    async def _verify(self, moment: _Moment) -> tuple[Result, bool]:
+        """Returns the result, and whether another try could do better."""
         parts, engine = self._parts, self._engine
         statuses = [slot.status for slot in engine.slots.values()]
         renamed = self._names_other_weights(moment, statuses)
@@ -135,45 +141,41 @@ class Updates:
             return await self._fall_back(_LABEL, str(reason))
         try:
             call = Call(self._caller, time.monotonic() + parts.default_timeout)
-            report = await verify.check(
-                parts, call, engine, reference, (), allow_unmapped=self._allow_unmapped, as_loaded=True
-            )
+            report, _ = result = await verify.check(parts, call, engine, reference, self._options)
         except Refusal as refusal:
-            return checks.unchecked(engine, reference.label, str(refusal)), True
+            return Result(checks.unchecked(engine, reference.label, str(refusal))), True
         if report.verdict == VERDICT_FAIL and (excuse := self._excuse(reference, statuses, renamed)):
             return await self._fall_back(reference.label, excuse)
         if report.verdict == VERDICT_FAIL and reference.run and moved and _is_about_adapters_only(report):
             excuse = (
                 f"an adapter has come or gone since version {moment.version} was set, so its manifest may not apply"
             )
-            return checks.unchecked(engine, reference.label, excuse), False
+            return Result(checks.unchecked(engine, reference.label, excuse)), False
         if report.verdict == VERDICT_PASS and reference.checkpoint:
             self._passed = [status.checkpoint_loaded_unix_ns for status in statuses], reference.digest
         elif report.verdict == VERDICT_PASS and renamed:
             # The old version's manifest also passes an update that the loader dropped whole.
             arrived = await self._fall_back(reference.label, f"the weights are still those of version {moment.version}")
-            if arrived[0].verdict == VERDICT_FAIL:
+            if arrived[0].report.verdict == VERDICT_FAIL:
                 return arrived
         if report.verdict == VERDICT_FAIL:
             self._named = None  # These weights were not the version's, so a second push of it is judged too.
-        return report, _may_do_better(report)
+        return result, _may_do_better(report)
 
-    async def _fall_back(self, label: str, lack: str) -> tuple[Report, bool]:
+    async def _fall_back(self, label: str, lack: str) -> tuple[Result, bool]:
         """With no other truth, what arrived is the reference, if the engine has a record of that."""
         parts, engine = self._parts, self._engine
         call = Call(self._caller, time.monotonic() + parts.default_timeout)
         try:
-            report = await verify.check_received(
-                parts, call, engine, (), allow_unmapped=self._allow_unmapped, as_loaded=True
-            )
+            report, _ = result = await verify.check_received(parts, call, engine, self._options)
         except Refusal as refusal:
-            return checks.unchecked(engine, label, f"{lack}; and what arrived cannot be used: {refusal}"), True
+            return Result(checks.unchecked(engine, label, f"{lack}; and what arrived cannot be used: {refusal}")), True
         if report.reference == RECEIVED:  # It has no digest, so the ranks gave no manifest.
             without = checks.unchecked(engine, label, lack)
             without.notes.extend(f"what arrived cannot be used: {reason}" for reason in report.inconclusive_reasons)
-            return without, False
+            return Result(without), False
         report.notes.append(lack.removeprefix(_NO_TRUTH))
-        return report, _may_do_better(report)
+        return result, _may_do_better(report)
 
     def _names_other_weights(self, moment: _Moment, statuses: list[RankStatus]) -> bool:
         """Whether an update has followed the one that set the engine's version."""
@@ -204,7 +206,7 @@ class Updates:
             except Refusal as refusal:
                 obstacle = f"its checkpoint cannot be used: {refusal}"
         if version and not renamed:
-            await asyncio.sleep(_PUBLISH_SECONDS)  # A manifest that arrives overtakes this verify.
+            await asyncio.sleep(verify.PUBLISH_SECONDS)  # A manifest that arrives overtakes this verify.
         raise _NoTruth(f"{_NO_TRUTH}{lack}, and {obstacle}")
 
     def _excuse(self, reference: Reference, statuses: list[RankStatus], renamed: bool) -> str:

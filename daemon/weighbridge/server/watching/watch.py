@@ -1,12 +1,12 @@
-"""One caller's watch of one engine.
+"""One watch of one engine, for a caller or for a guard.
 
-Four loops look at the engine's present state, and not at a queue of events, so a burst of updates costs one verify
-and a reconnect loses nothing: `Updates` verifies, `Scrubs` merges the ranks' own reports, `_probe_ranks` finds
-threads that hang behind a live stream, and `_watch_ranks` tells of ranks that are lost or stay apart.
+Its loops look at the engine's present state, and not at a queue of events, so a burst of updates costs one verify
+and a reconnect loses nothing: `Updates` verifies, `Bursts` does so while updates never pause, `Scrubs` merges the
+ranks' own reports, `_probe_ranks` finds threads that hang behind a live stream, and `_watch_ranks` tells of ranks that
+are lost or stay apart.
 """
 
 import asyncio
-import math
 import time
 from typing import Any, Self
 
@@ -16,15 +16,17 @@ from weighbridge.server import limits
 from weighbridge.server.commands import base, checks
 from weighbridge.server.commands.base import Call, Parts
 from weighbridge.server.commands.verify import run_name
-from weighbridge.server.errors import Refusal, invalid
-from weighbridge.server.fleet.engine import Engine, Slot
+from weighbridge.server.errors import Refusal
+from weighbridge.server.fleet.engine import SILENCE_SECONDS, Engine, Slot
+from weighbridge.server.incidents.coverage import Result
 from weighbridge.server.logs import log_crash
+from weighbridge.server.watching.bursts import Bursts
 from weighbridge.server.watching.feed import Feed
 from weighbridge.server.watching.scrubs import Scrubs
 from weighbridge.server.watching.updates import Updates
 from weighbridge.server.wording import in_one_line
 from weighbridge.v1 import checker_pb2 as pb
-from weighbridge.v1.agent_pb2 import Command, WatchEvent
+from weighbridge.v1.agent_pb2 import Command, RankStatus, WatchEvent
 
 _LOOK_SECONDS = 1.0
 _LOST_SECONDS = 1.0
@@ -34,15 +36,20 @@ _LABEL = "watch"
 
 
 class Watch:
-    def __init__(self, parts: Parts, caller: str, engine: Engine, request: pb.WatchRequest) -> None:
-        if not math.isfinite(request.budget_ms) or request.budget_ms < 0:
-            raise invalid(f"`budget_ms` is {request.budget_ms}; it must be zero or more")
-        limits.check_count(f"watches of engine {engine.name}", len(engine.watchers) + 1, limits.MAX_WATCHES_PER_ENGINE)
-        self.budget_ms = request.budget_ms
-        self.feed = Feed(parts, caller, engine)
+    def __init__(
+        self, parts: Parts, caller: str, engine: Engine, request: pb.WatchRequest, *, is_guard: bool = False
+    ) -> None:
+        self.budget_ms, self.is_guard = limits.check_amount("`budget_ms`", request.budget_ms), is_guard
+        if not is_guard:
+            watches = 1 + sum(not watcher.is_guard for watcher in engine.watchers)
+            limits.check_count(f"watches of engine {engine.name}", watches, limits.MAX_WATCHES_PER_ENGINE)
+        self.feed = Feed(parts, caller, engine, is_guard=is_guard)
         self._engine = engine
         self._run = run_name(request.run)
-        self._updates = Updates(parts, caller, engine, self.feed, self._run, allow_unmapped=request.allow_unmapped)
+        self._bursts = Bursts(parts, caller, engine, self.feed, self._run, request.allow_unmapped)
+        self._updates = Updates(
+            parts, caller, engine, self.feed, self._run, self._bursts, allow_unmapped=request.allow_unmapped
+        )
         self._scrubs = Scrubs(parts, engine, self.feed, self._updates)
         self._tasks: list[asyncio.Task[None]] = []
         self._caller = caller
@@ -51,21 +58,34 @@ class Watch:
         self._hung: set[Slot] = set()
 
     async def __aenter__(self) -> Self:
+        self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
         self._engine.watchers.append(self)
         self._engine.send_watch_settings()
         self._tasks = [
             asyncio.create_task(loop())
-            for loop in (self._updates.run, self._scrubs.run, self._probe_ranks, self._watch_ranks)
+            for loop in (self._updates.run, self._bursts.run, self._scrubs.run, self._probe_ranks, self._watch_ranks)
         ]
         for task in self._tasks:
             task.add_done_callback(self._on_loop_ended)
-        return self
 
-    async def __aexit__(self, *_: object) -> None:
+    def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
         self._engine.watchers.remove(self)
         self._engine.send_watch_settings()
+
+    def recheck(self) -> None:
+        self._updates.recheck()
+
+    def on_status(self, slot: Slot, before: RankStatus) -> None:
+        if slot.hello.rank == 0:
+            self._bursts.on_status(before, slot.status)
 
     def on_event(self, slot: Slot, event: WatchEvent) -> None:
         self._active.add(slot)
@@ -74,6 +94,9 @@ class Watch:
             self._scrubs.on_report(slot, event)
         else:
             self._updates.on_baseline(event)
+            self._scrubs.on_baseline(slot)
+            if slot.hello.rank == 0 and event.trigger == pb.WATCH_TRIGGER_UPDATE:
+                self._bursts.on_baseline(event.status)
 
     def on_manifest(self, run: str, version: str) -> None:
         if run == self._run:
@@ -117,8 +140,9 @@ class Watch:
                 told = trouble
                 report = checks.unchecked(self._engine, _LABEL, trouble)
                 report.inconclusive_reasons[:] = [trouble]
-                await self.feed.post(trigger, report)
-            await self._engine.changed(time.monotonic() + _LOOK_SECONDS)
+                await self.feed.post(trigger, Result(report))
+            # Only silence comes with no news.
+            await self._engine.changed(time.monotonic() + (_LOOK_SECONDS if trouble != told else SILENCE_SECONDS / 2))
 
     def _trouble(self) -> tuple[pb.WatchTrigger.ValueType, str, float]:
         """What keeps the engine from being checked, and for how long that is normal."""

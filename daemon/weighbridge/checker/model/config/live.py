@@ -3,18 +3,17 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torch import nn
-
 from weighbridge.checker.fingerprint.tensors import Piece, fingerprints, unreadable
 from weighbridge.checker.model.config.fields import DecoderConfig
 from weighbridge.checker.model.config.rope import rotations
 from weighbridge.checker.model.config.tables import Reading, Rotation, examine
-from weighbridge.checker.model.describe import modules_of
 from weighbridge.checker.model.engines import arithmetic
 from weighbridge.checker.model.engines.arithmetic import Setting, Table
 from weighbridge.checker.model.families.table import FAMILIES
-from weighbridge.checker.model.inventory import Inventory, identity
+from weighbridge.checker.model.walk.inventory import Inventory
+from weighbridge.checker.model.walk.listing import identity
 from weighbridge.checker.names import layer_of
+from weighbridge.checker.pauses import paced
 from weighbridge.checker.report import Cause, Finding
 
 
@@ -35,7 +34,10 @@ class LiveArithmetic:
         self.settings: list[Setting] = []
         shared: dict[object, tuple[Table, list[str]]] = {}
         seen: dict[int, tuple[str, list[Setting | Table]]] = {}
-        for prefix, module, _ in modules_of(root) if isinstance(root, nn.Module) else ():
+        keys: dict[int, object] = {}
+        for prefix, module, _ in paced(walk.modules(model)):
+            if arithmetic.MARKS.isdisjoint(module.__dict__):
+                continue
             first, found = seen.get(id(module)) or (prefix, arithmetic.read(prefix, module))
             if not found:
                 continue
@@ -45,9 +47,12 @@ class LiveArithmetic:
                     self.settings.append(item if first is prefix else item._replace(module=prefix))
                     continue
                 name = prefix + item.name.removeprefix(first)
-                if (model, name) not in walk.left_out and item.tensor.numel() and not unreadable(item.tensor):
-                    key = identity(item.tensor), item.amplitude
-                    shared.setdefault(key, (item._replace(name=name), []))[1].append(name)
+                if id(item) not in keys:
+                    is_there = item.tensor.numel() and not unreadable(item.tensor)
+                    keys[id(item)] = (identity(item.tensor), item.amplitude) if is_there else None
+                if (key := keys[id(item)]) and (model, name) not in walk.left_out:
+                    shared[key] = shared.get(key) or (item._replace(name=name), [])
+                    shared[key][1].append(name)
         digests = fingerprints(Piece(table.tensor) for table, _ in shared.values())
         self.tables = [HeldTable(t, d, names) for (t, names), d in zip(shared.values(), digests, strict=True)]
 

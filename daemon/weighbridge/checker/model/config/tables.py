@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from weighbridge.checker.model.engines.arithmetic import Table
+from weighbridge.checker.pauses import paced
 from weighbridge.checker.report import Cause
 
 CHUNK_ELEMENTS = 1 << 17
@@ -135,7 +136,7 @@ def _wrong_in(tensor: torch.Tensor, rows: torch.Tensor, rotation: Rotation, marg
 
 def _wrong_rows(tensor: torch.Tensor, rotation: Rotation, margin: float) -> torch.Tensor:
     chunks = torch.arange(len(tensor), device=tensor.device).split(max(1, CHUNK_ELEMENTS // tensor.shape[1]))
-    return torch.cat([_wrong_in(tensor, rows, rotation, margin) for rows in chunks]).cpu()
+    return torch.cat([_wrong_in(tensor, rows, rotation, margin) for rows in paced(chunks)]).cpu()
 
 
 def _is_other_rotation(added: torch.Tensor, wrong: torch.Tensor) -> bool:

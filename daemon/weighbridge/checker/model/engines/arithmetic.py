@@ -72,11 +72,12 @@ def is_decoder(prefix: str) -> bool:
 
 def read(prefix: str, module: nn.Module) -> list[Setting | Table]:
     fields = module.__dict__
-    if fields.keys().isdisjoint(_MARKS) or not is_decoder(prefix):
+    if not is_decoder(prefix):
         return []
     found: list[Setting | Table] = []
-    for mark in sorted(fields.keys() & _READERS.keys()):
-        found += [Setting(prefix, field, value) for field, value in _READERS[mark](fields) if isinstance(value, _PLAIN)]
+    for mark in _IN_ORDER:
+        if mark in fields:
+            found += [Setting(prefix, *pair) for pair in _READERS[mark](fields) if isinstance(pair[1], _PLAIN)]
     if "rotary_dim" in fields:
         found += _rows(prefix, module)
     if "rope_type" in fields:
@@ -190,7 +191,9 @@ _READERS: dict[str, Callable[[Fields], Pairs]] = {
     "routed_scaling_factor": _routed_scale,
     "rotary_dim": _rotary,
 }
-_MARKS = frozenset({*_READERS, "rope_type"})
+_IN_ORDER = sorted(_READERS)
+MARKS = frozenset({*_READERS, "rope_type"})
+"""`read` finds nothing in a module that has none of these attributes."""
 
 
 def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:

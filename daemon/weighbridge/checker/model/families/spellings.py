@@ -24,7 +24,7 @@ _SPELLINGS = {
         r"\.mlp\.router\.(?:gate\.|layer\.)?": ".mlp.gate.",
         r"\.(?:gate|experts|moe_statics)\.e_score_correction_bias$": ".e_score_correction_bias",
     },
-    "KV-cache scales": {r"\.(?:attn|attn_mqa|[kv]_proj)\.(?=[kv]_scale$)": "."},
+    "KV-cache scales": {r"(?:\.mla_attn)*\.(?:attn|attn_mqa|mla_attn|[kv]_proj)\.(?=[kv]_scale$)": "."},
     "attention without a module of its own": {r"\.self_attn\.": "."},
     "Mamba": {r"^embeddings\.weight$": "embed_tokens.weight", r"^norm_f\.": "norm.", r"\.A_log$": ".A"},
     "BERT": {r"Norm\.gamma$": "Norm.weight", r"Norm\.beta$": "Norm.bias"},

@@ -8,7 +8,7 @@ from weighbridge.checker.hints import Hints
 from weighbridge.checker.model.derived import derived_fault, source_module
 from weighbridge.checker.model.seal.outputs import read
 from weighbridge.checker.model.seal.record import seal_of
-from weighbridge.checker.model.search import LiveTensor
+from weighbridge.checker.model.walk.search import LiveTensor
 from weighbridge.checker.model.weights import Unmappable
 from weighbridge.checker.report import Cause
 

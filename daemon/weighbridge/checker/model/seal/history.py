@@ -10,7 +10,7 @@ from weighbridge.checker.hints import Hints
 from weighbridge.checker.model.seal.inputs import agree, totals, without_memory
 from weighbridge.checker.model.seal.outputs import Output, Reading, outputs_of, read
 from weighbridge.checker.model.seal.record import Fault, Input, InputKey, Inputs, Seal, Unit
-from weighbridge.checker.model.search import LiveTensor
+from weighbridge.checker.model.walk.search import LiveTensor
 from weighbridge.checker.report import Cause
 
 RUN = 8
@@ -189,6 +189,6 @@ def without_proof(seal: Seal, live: Mapping[str, LiveTensor], hints: Hints) -> S
     readings = read(seal.outputs, live, hints)
     if all(reading.same for reading in readings.values()):
         return seal
-    outputs = outputs_of({name: live[name] for name in readings if name in live}, {}, hints)
+    outputs = outputs_of({name: live[name] for name in readings if name in live}, hints)
     weights = [without_memory(weight, copies=False) for weight in seal.weights]
     return replace(seal, inputs={}, weights=weights, outputs=outputs, faults=(), derived={})

@@ -6,10 +6,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from weighbridge.checker.errors import BadInput
@@ -18,8 +17,8 @@ from weighbridge.checker.model import engines
 from weighbridge.checker.model.describe import Describer, modules_of, weights_of
 from weighbridge.checker.model.seal.history import without_proof
 from weighbridge.checker.model.seal.outputs import own_tensors
+from weighbridge.checker.model.seal.passes import begin, finish
 from weighbridge.checker.model.seal.record import SEALS, Loads
-from weighbridge.checker.model.seal.step import Step
 from weighbridge.checker.report import TARGET
 
 _log = logging.getLogger("weighbridge.checker")
@@ -62,26 +61,38 @@ def sealing(model: nn.Module, hints: Hints | None = None) -> Iterator[None]:
         raise BadInput(f"a {type(model).__name__} is not an nn.Module, so it cannot be sealed")
     note_load(model)
     describer, loads = Describer(TARGET, model, hints or Hints()), _model(model).loads
-    steps: dict[nn.Module, tuple[str, Step | None]] = {}
+    places: dict[nn.Module, tuple[str, nn.Module | None]] = {}
     for prefix, module, parent in modules_of(model):
-        if module not in steps and (weights_of(module) or module in SEALS):
-            steps[module] = prefix, _begin(describer, prefix, module, parent, loads)
-    inside = _inside()
-    inside.update(steps)
+        if module not in places and (weights_of(module) or module in SEALS):
+            places[module] = prefix, parent
+    steps, inside = begin(describer, places, loads), _inside()
+    inside.update(places)
     try:
         yield
     finally:
-        inside.difference_update(steps)
+        inside.difference_update(places)
     now = {prefix: module for prefix, module, _ in modules_of(model)}
-    for prefix, step in steps.values():
-        if prefix in now:
-            _finish(step, now[prefix])
+    finish({now[prefix]: steps.get(module) for module, (prefix, _) in places.items() if prefix in now})
 
 
 def note_load(root: Any) -> None:
     """The model is being given weights. A difference from its seals is then put down to that."""
     if isinstance(root, nn.Module):
         _model(root).loads.count += 1
+
+
+@contextmanager
+def reloading(root: nn.Module) -> Iterator[None]:
+    """Around a load that only writes again what the model should hold. It is no update, and nothing arrives."""
+    model = _model(root)
+    count, was_loading, model.loading = model.loads.count, model.loading, True
+    try:
+        yield
+    finally:
+        model.loads.count, model.loading = count, was_loading
+        for module in root.modules():
+            if (seal := SEALS.get(module)) is not None and seal.loads_then > count:
+                SEALS[module] = replace(seal, loads_then=count)
 
 
 def follow(root: nn.Module, name: str, hints: Callable[[], Hints], watcher: Watcher | None = None) -> None:
@@ -157,39 +168,19 @@ def _around_step(step: Callable[[], Any], *args: Any) -> Any:
         return step()
     model, parent = place.model, place.parent() if place.parent else None
     try:
-        begun = _begin(Describer(model.name, root, model.hints()), place.prefix, module, parent, model.loads)
+        steps = begin(Describer(model.name, root, model.hints()), {module: (place.prefix, parent)}, model.loads)
     except Exception:
         _log.exception("Weighbridge could not tell where this rank stands, and so not seal %s", place.prefix)
-        begun = None
+        steps = {}
     inside.add(module)
     try:
         result = step()
     finally:
         inside.discard(module)
-    _finish(begun, module)
+    finish({module: steps.get(module)})
     return result
 
 
 def _inside() -> set[nn.Module]:
     inside: set[nn.Module] = vars(_open).setdefault("modules", set())
     return inside
-
-
-def _begin(describer: Describer, prefix: str, module: nn.Module, parent: Any, loads: Loads) -> Step | None:
-    try:
-        with torch.no_grad():
-            return Step(describer, prefix, module, parent, loads)
-    except Exception:
-        _log.exception("Weighbridge could not seal %s", prefix.rstrip(".") or "the model")
-        return None
-
-
-def _finish(step: Step | None, module: nn.Module) -> None:
-    """A module that could not be sealed loses its earlier seal, and is compared as it is."""
-    SEALS.pop(module, None)
-    try:
-        if step is not None:
-            with torch.no_grad():
-                SEALS[module] = step.finish(module)
-    except Exception:
-        _log.exception("Weighbridge could not seal a %s", type(module).__name__)

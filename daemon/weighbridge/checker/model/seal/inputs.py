@@ -1,15 +1,16 @@
 """Fingerprints a module's weights just before the step, in every way that a later reference may store them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from weighbridge.checker.fingerprint.keys import Sums, row_shift
+from weighbridge.checker.fingerprint.tensors import Batch
 from weighbridge.checker.model.family import Family
 from weighbridge.checker.model.seal.record import Input, InputKey, Inputs
-from weighbridge.checker.model.slices import Slice, slices_for, sums_of
+from weighbridge.checker.model.slices import Slice, add_slices, slices_for
 from weighbridge.checker.model.weights import LiveWeight, Unmappable
 
 SMALL_BYTES, SMALL_SHARE = 4096, 256
@@ -51,18 +52,24 @@ def _every_slice(weights: Sequence[LiveWeight], family: Family) -> Iterator[tupl
                         yield InputKey.of(at, leaf, local.tensor, piece), place, piece
 
 
-def inputs_of(slices: Slices) -> Inputs:
+def add_inputs(slices: Slices, batch: Batch) -> Callable[[], Inputs]:
     """Layouts that put the same view at different rows share one reading of it."""
     views: dict[InputKey, Slices] = {}
     for item in slices:
         views.setdefault(item[0]._replace(corner=(0, item[0].corner[1])), []).append(item)
     firsts = [replace(sharers[0][2], by_rows=len(sharers) > 1) for sharers in views.values()]
+    sums = add_slices(firsts, batch)
+    return lambda: _inputs(zip(views.values(), firsts, sums(), strict=True))
+
+
+def _inputs(readings: Iterable[tuple[Slices, Slice, Sums]]) -> Inputs:
     inputs: dict[InputKey, tuple[Input, ...]] = {}
-    for sharers, first, sums in zip(views.values(), firsts, sums_of(firsts), strict=True):
+    for sharers, first, sums in readings:
         for key, part, piece in sharers:
             if first.by_rows:
-                rows = Input(part, 1, sums * row_shift(first.box[0], piece.box[0], sums.shape[1]))
-                own = rows.in_bands_of(piece.band_rows, piece.box[0])
+                moved = piece.box[0] != first.box[0]
+                rows = Input(part, 1, sums * row_shift(first.box[0], piece.box[0], sums.shape[1]) if moved else sums)
+                own = rows.in_bands_of(piece.band_rows, piece.box[0]).copy()
             else:
                 own = sums.copy()
             inputs[key] = (*inputs.get(key, ()), Input(part, piece.band_rows, own))

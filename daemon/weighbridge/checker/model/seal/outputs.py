@@ -1,20 +1,21 @@
 """The fingerprints of a module's tensors just after the step, and the live bytes held against them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import nn
 
+from weighbridge.checker.fingerprint.finite import limit_of
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.tensors import Batch, as_bits, unreadable
 from weighbridge.checker.hints import Hints
 from weighbridge.checker.model import engines
 from weighbridge.checker.model.bands import Grid, Mask, add_tensor, join
 from weighbridge.checker.model.experts import ELSEWHERE, sources
-from weighbridge.checker.model.inventory import experts_of
-from weighbridge.checker.model.search import LiveTensor, Search
+from weighbridge.checker.model.walk.inventory import experts_of
+from weighbridge.checker.model.walk.search import LiveTensor, Search
 from weighbridge.checker.model.weights import LiveWeight
 
 PROBES, PROBES_FOR_EACH_SLOT = 256, 32
@@ -70,8 +71,8 @@ class Output:
     def bytes(self) -> int:
         return self.shape.numel() * self.dtype.itemsize
 
-    def add(self, batch: Batch, tensor: torch.Tensor) -> list[int]:
-        return add_tensor(batch, self.grid, tensor.mT if self.turned else tensor)
+    def add(self, batch: Batch, tensor: torch.Tensor, limit: int = 0) -> list[int]:
+        return add_tensor(batch, self.grid, tensor.mT if self.turned else tensor, limit)
 
     def fits(self, tensor: torch.Tensor) -> bool:
         return tensor.dtype is self.dtype and tensor.shape == self.shape
@@ -85,9 +86,18 @@ class Output:
         return {label for label, start, stop in self.grid.parts if ((start <= starts) & (starts < stop)).any()}
 
 
-def outputs_of(entries: Mapping[str, LiveTensor], plain: Mapping[str, LiveWeight], hints: Hints) -> dict[str, Output]:
+def outputs_of(entries: Mapping[str, LiveTensor], hints: Hints) -> dict[str, Output]:
+    batch = Batch()
+    outputs = add_outputs(entries, {}, hints, batch)
+    batch.collect()
+    return outputs()
+
+
+def add_outputs(
+    entries: Mapping[str, LiveTensor], plain: Mapping[str, LiveWeight], hints: Hints, batch: Batch
+) -> Callable[[], dict[str, Output]]:
     """`plain` has the weight of each tensor whose rows are still in the order of the weight's outputs."""
-    batch, pending = Batch(), {}
+    pending = {}
     for attribute, entry in entries.items():
         tensor, weight, experts = entry.tensor, plain.get(attribute), experts_of(entry, hints)
         turned = _is_turned(tensor, bool(experts), weight.outputs if weight else 0)
@@ -97,8 +107,7 @@ def outputs_of(entries: Mapping[str, LiveTensor], plain: Mapping[str, LiveWeight
         grid = Grid.over(view, bool(experts), parts)
         output = Output(tensor.dtype, tensor.shape, turned, grid, experts, probe(tensor).cpu())
         pending[attribute] = output, output.add(batch, tensor)
-    collected = batch.collect()
-    return {name: replace(output, sums=join(collected, places).copy()) for name, (output, places) in pending.items()}
+    return lambda: {name: replace(one, sums=join(batch.collected, at).copy()) for name, (one, at) in pending.items()}
 
 
 def _is_turned(tensor: torch.Tensor, stacked: bool, outputs: int) -> bool:
@@ -119,20 +128,29 @@ class Reading:
     """None if it is gone, or has another form."""
     differs: Mask | None = None
     """The output's (matrices, bands), without experts that have left. None if there is nothing to compare."""
+    non_finite: Mask | None = None
+    """The matrices and the parts that hold a NaN or an infinity, as `differs`, if it was searched and there are any."""
     _places: list[int] | None = None
+    _limit: int = 0
 
     @classmethod
-    def begin(cls, output: Output, entry: LiveTensor | None, hints: Hints, batch: Batch) -> "Reading":
+    def begin(
+        cls, output: Output, entry: LiveTensor | None, hints: Hints, batch: Batch, scan: bool = False
+    ) -> "Reading":
         if entry is None or not output.fits(entry.tensor):
             return cls(output, entry)
         experts = experts_of(entry, hints) if output.experts else ()
         experts = experts if len(experts) == len(output.experts) else output.experts
-        return cls(output, entry, experts, _places=output.add(batch, entry.tensor))
+        limit = limit_of(output.dtype) if scan else 0
+        return cls(output, entry, experts, _places=output.add(batch, entry.tensor, limit), _limit=limit)
 
     def finish(self, collected: list[Sums]) -> None:
         if self._places is None:
             return
         self.sums = join(collected, self._places)
+        if self._limit and any(collected[place + 1].any() for place in self._places):
+            found = [np.broadcast_to(collected[place + 1] != 0, collected[place].shape) for place in self._places]
+            self.non_finite = np.hstack(found)
         if not self.moved:
             self.differs = self.sums != self.output.sums
             return

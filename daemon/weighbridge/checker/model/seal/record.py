@@ -1,11 +1,13 @@
 """What a seal holds, and where seals are kept."""
 
+import functools
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import nn
 
@@ -72,8 +74,14 @@ class Input:
         """`band_rows` is a multiple of its own."""
         if band_rows == self.band_rows:
             return self.sums
-        bands = (first_row // self.band_rows + np.arange(self.sums.shape[1])) * self.band_rows // band_rows
-        return np.add.reduceat(self.sums, np.flatnonzero(np.diff(bands, prepend=-1)), axis=1)
+        firsts = _firsts(first_row // self.band_rows, self.sums.shape[1], band_rows // self.band_rows)
+        return np.add.reduceat(self.sums, firsts, axis=1)
+
+
+@functools.lru_cache(maxsize=256)
+def _firsts(first: int, count: int, joined: int) -> npt.NDArray[np.intp]:
+    """Among `count` bands from number `first` on, those that begin a band `joined` times as high."""
+    return np.flatnonzero(np.diff((first + np.arange(count)) // joined, prepend=-1))
 
 
 Inputs = Mapping[InputKey, tuple[Input, ...]]

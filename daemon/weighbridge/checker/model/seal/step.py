@@ -1,35 +1,38 @@
 """Makes one module's seal, on the two sides of the engine's step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import Self
 
 import torch
 from torch import nn
 
-from weighbridge.checker.fingerprint.tensors import as_bits
+from weighbridge.checker.fingerprint.finite import has_non_finite
+from weighbridge.checker.fingerprint.tensors import Batch, as_bits
 from weighbridge.checker.formats import numbers
 from weighbridge.checker.model import engines
 from weighbridge.checker.model.derived import derived_fault, source_module
 from weighbridge.checker.model.describe import Describer
-from weighbridge.checker.model.padding import has_non_finite, padding_faults
+from weighbridge.checker.model.padding import padding_faults
 from weighbridge.checker.model.seal import values
 from weighbridge.checker.model.seal.history import History
-from weighbridge.checker.model.seal.inputs import SMALL_SHARE, inputs_of, slices_of, without_memory
-from weighbridge.checker.model.seal.outputs import Output, outputs_of, own_tensors, probe
+from weighbridge.checker.model.seal.inputs import SMALL_SHARE, add_inputs, slices_of, without_memory
+from weighbridge.checker.model.seal.outputs import Output, add_outputs, outputs_of, own_tensors, probe
 from weighbridge.checker.model.seal.record import Fault, Loads, Seal, Unit, seal_of
-from weighbridge.checker.model.search import Kind, LiveTensor
+from weighbridge.checker.model.walk.search import Kind, LiveTensor
 from weighbridge.checker.model.weights import LiveWeight, LocalTensor, Unmappable
 from weighbridge.checker.report import Cause
 
 
 class Step:
-    """Made just before the step. It keeps none of the module's memory, which the step may want to free."""
+    """Made just before the step. Once `begun`, it keeps none of the module's memory, which the step may free."""
 
     def __init__(
-        self, describer: Describer, prefix: str, module: nn.Module, parent: nn.Module | None, loads: Loads
+        self, describer: Describer, prefix: str, module: nn.Module, parent: nn.Module | None, loads: Loads, batch: Batch
     ) -> None:
-        self._describer, self._prefix, self._parent, self._loads = describer, prefix, parent, loads
+        self._describer, self.prefix, self._parent, self._loads = describer, prefix, parent, loads
         self._earlier = earlier = seal_of(module)
         self._made = earlier.products if earlier else frozenset()
         self._runs = earlier.runs + 1 if earlier else 1
@@ -41,7 +44,7 @@ class Step:
         weights = self._describe(module, {name for name in live if name not in self._made})
         for weight in weights:
             weight.kernel_layout = ""  # Flags say what the step is going to do.
-        self._inputs = inputs_of(slices_of(weights, describer.family))
+        self._read_inputs = add_inputs(slices_of(weights, describer.family), batch)
         self._samples = [values.sample(weight, self._runs) for weight in weights]
         self._faults = [Fault(cause, detail, name) for name, cause, detail in padding_faults(weights)]
         self._faults += [
@@ -54,15 +57,21 @@ class Step:
         self._weights = list(map(without_memory, weights))
         self._derived = self._derived_now(module)
 
-    def finish(self, module: nn.Module) -> Seal:
-        """`module` is the same one, or what the step put in its place."""
-        live = own_tensors(module, self._describer.model, self._prefix)
+    def begun(self) -> Self:
+        """Call it once the batch is collected."""
+        self._inputs = self._read_inputs()
+        del self._read_inputs
+        return self
+
+    def finish(self, module: nn.Module, batch: Batch) -> Callable[[], Seal]:
+        """`module` is the same one, or what the step put in its place. Collect the batch, then make the seal."""
+        live = own_tensors(module, self._describer.model, self.prefix)
         touched = {name for name in self._forms.keys() | live.keys() if not self._looks_the_same(name, live.get(name))}
         # A change that the probes miss is too sparse to be a layout, and is left for a direct comparison to find.
         changed = touched & self._described
         products = self._products(live, touched)
         if self._history and not touched and self._history.unwritten:
-            return self._history.renewed(self._inputs, self._derived)
+            return partial(self._history.renewed, self._inputs, self._derived)
 
         now = self._describe(module, live.keys() - {one for one in products if "scale" not in one}) if changed else []
         outcomes = [self._compare_values(at, now, changed) for at in range(len(self._weights))]
@@ -84,17 +93,19 @@ class Step:
             derived=self._derived,
         )
         if not changed and not products:
-            seal = replace(seal, inputs={}) if self._history is None else seal
-        else:
-            sealed = {name: entry for name, entry in live.items() if name in self._described or name in products}
-            owners = {name: next(seal.owners(name), None) for name in sealed}
-            plain = {name: self._weights[owner[0]] for name, owner in owners.items() if owner and in_order[owner[0]]}
-            seal = replace(seal, outputs=outputs_of(sealed, plain, self._describer.hints))
+            return partial(self._judged, replace(seal, inputs={}) if self._history is None else seal, live, outcomes)
+        sealed = {name: entry for name, entry in live.items() if name in self._described or name in products}
+        owners = {name: next(seal.owners(name), None) for name in sealed}
+        plain = {name: self._weights[owner[0]] for name, owner in owners.items() if owner and in_order[owner[0]]}
+        outputs = add_outputs(sealed, plain, self._describer.hints, batch)
+        return lambda: self._judged(replace(seal, outputs=outputs()), live, outcomes)
+
+    def _judged(self, seal: Seal, live: dict[str, LiveTensor], outcomes: list[values.Outcome]) -> Seal:
         seal = replace(seal, faults=tuple(self._own_faults(seal, live, outcomes)))
         return self._history.continued(seal, [one.agreed for one in outcomes]) if self._history else seal
 
     def _describe(self, module: nn.Module, names: set[str]) -> list[LiveWeight]:
-        layer = self._describer.layer(self._prefix, module, self._parent)
+        layer = self._describer.layer(self.prefix, module, self._parent)
         layer.tensors = {leaf: local for leaf, local in layer.tensors.items() if leaf in names}
         weights = self._describer.weights(layer) if layer.tensors else []
         for weight in weights:
@@ -103,7 +114,7 @@ class Step:
         return weights
 
     def _by_attribute(self, local: LocalTensor) -> LocalTensor:
-        return local._replace(name=local.name.removeprefix(self._prefix))
+        return local._replace(name=local.name.removeprefix(self.prefix))
 
     def _looks_the_same(self, name: str, entry: LiveTensor | None) -> bool:
         if entry is None or self._forms.get(name) != (entry.tensor.dtype, entry.tensor.shape):
@@ -162,12 +173,13 @@ class Step:
         """An engine may derive tensors from the module's inputs, which are about to be gone."""
         parent, right = self._parent, {}
         for name in engines.DERIVED if parent is not None else ():
-            tensor, rule = getattr(parent, name, None), engines.derived(parent, name)
-            if isinstance(tensor, torch.Tensor) and rule and rule.recipe and source_module(parent, name) is module:
+            rule = engines.derived(parent, name)
+            tensor = getattr(parent, name, None) if rule and rule.recipe else None
+            if isinstance(tensor, torch.Tensor) and source_module(parent, name) is module:
                 with suppress(Unmappable):
                     if derived_fault(parent, name, "", exact=True) is None:
                         right[name] = LiveTensor(self._describer.model, name, tensor, Kind.ATTRIBUTE, None, name)
-        return outputs_of(right, {}, self._describer.hints) if right else {}
+        return outputs_of(right, self._describer.hints) if right else {}
 
 
 _NO_VALUES = ("bias", "input_scale")

@@ -208,7 +208,7 @@ class AdapterJudge:
                 builder.leave_unmapped(own, "no rank reported this part of the adapter", size, label)
             else:
                 detail = "the engine does not apply it: load the adapter again, with this among the target modules"
-                detail = detail if copies else "the engine holds no such adapter: load it"
+                detail = detail if copies else "the engine holds no such adapter: load it, or send merged weights"
                 builder.report.findings.append(finding_on(own, Cause.MISSING, detail, label))
 
     @staticmethod

@@ -11,6 +11,7 @@ from weighbridge.checker.verify.judging.arithmetic import note_unchecked_config
 from weighbridge.checker.verify.judging.assembly import Assembled, Assembly
 from weighbridge.checker.verify.judging.builder import MAX_LOCATED, ReportBuilder
 from weighbridge.checker.verify.judging.locate import Expected, Fault, alternatives_fit, find_faults
+from weighbridge.checker.verify.judging.merged import InForm, applied_twice, form_served
 from weighbridge.checker.verify.judging.values import is_rounded, value_faults
 from weighbridge.checker.verify.reference.catalogue import expert_of, family_of, tensor_of
 from weighbridge.checker.verify.reference.manifest import Manifest
@@ -35,6 +36,8 @@ def judge(
     `adapters` are references that the caller names for adapters. `loaded_from` serves for those that neither they nor
     the manifest describe: the manifest of the folder that each came from, or why there is none.
     """
+    if (form := form_served(manifest, surveys)) is not None:
+        manifest, earlier = manifest.merged(form), InForm(earlier, form)
     trial = _Judge(manifest, surveys, ReportBuilder(surveys, silent_ranks))
     trial.weigh()
     held = (held.name for held in trial.assembly.held)
@@ -42,6 +45,8 @@ def judge(
     trial.list_unheld({layer for survey in surveys.values() for layer in survey.spare_layers}, factors)
     trial.find_stale(earlier)
     trial.report_faults()
+    trial.report_sender()
+    trial.builder.report.findings += applied_twice(manifest, surveys)
     note_unchecked_config(trial.builder.report, manifest, surveys)
     return trial.builder.close(allow_unmapped)
 
@@ -169,6 +174,16 @@ class _Judge:
             else:
                 finding = finding_on(held.name, cause, detail, held.group.model)
                 self.builder.report.findings.append(replace(finding, other=other))
+
+    def report_sender(self) -> None:
+        for fault in self.manifest.faults:
+            if self.builder.skipped(TARGET, fault.tensor):
+                continue
+            detail = f"on the trainer's side, {fault.detail}"
+            if fault.cause is None:
+                self.builder.leave_unmapped(fault.tensor, detail, 0)
+            else:
+                self.builder.report.findings.append(finding_on(fault.tensor, fault.cause, detail))
 
     def _diagnose(self, case: _Mismatch) -> tuple[Cause, str, str]:
         held, fault = case.held, case.fault

@@ -1,5 +1,6 @@
 """Compares engines that should hold the same model. Each tensor is put to a vote, so layouts may differ."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from types import MappingProxyType
 
@@ -25,20 +26,34 @@ def judge_replicas(
     allow_unmapped: bool = False,
     silent_ranks: Mapping[str, Collection[int]] = MappingProxyType({}),
 ) -> dict[str, Report]:
-    """Returns a report for each engine. Those outside a tensor's majority fail; without a majority, all do."""
+    """Returns a report for each engine. Those outside a tensor's majority fail; without a majority, all do.
+
+    Engines that are given the very same `Survey` objects cost little more than one.
+    """
     if len(engines) < 2:
         raise BadInput(f"comparing replicas takes at least two engines, and there is {len(engines)}")
-    replicas = [_Replica(name, surveys, silent_ranks.get(name, ())) for name, surveys in engines.items()]
+    replicas: list[_Replica] = []
+    firsts: dict[frozenset[tuple[int, int]], _Replica] = {}
+    for name, surveys in engines.items():
+        identity = frozenset((rank, id(survey)) for rank, survey in surveys.items())
+        replicas.append(_Replica(name, surveys, silent_ranks.get(name, ()), firsts.get(identity)))
+        firsts.setdefault(identity, replicas[-1])
     # Poison is the same on every replica, and would outvote the weights.
     sound = [replica for replica in replicas if not replica.builder.poisoned]
-    for key in dict.fromkeys(key for replica in sound for key in replica.held):
+    distinct, agreed_bytes = [replica for replica in firsts.values() if not replica.builder.poisoned], 0
+    for key in dict.fromkeys(key for replica in distinct for key in replica.held):
+        if len(sound) > 1 and _is_unanimous(key, distinct):
+            agreed_bytes += distinct[0].held[key].group.spec.bytes
+            continue
         voters = [replica for replica in sound if replica.can_vote(key)]
         if len(voters) > 1:
             _vote(key, voters)
         elif voters:
             voters[0].leave_alone(key, everyone_answered=all(replica.builder.all_answered for replica in replicas))
+    for replica in sound:
+        replica.builder.report.reference_bytes_covered += agreed_bytes
     vote_on_adapters({replica.name: (replica.builder, engines[replica.name]) for replica in sound})
-    known = {key: held.group.spec.bytes for replica in replicas for key, held in replica.held.items()}
+    known = {key: held.group.spec.bytes for replica in firsts.values() for key, held in replica.held.items()}
     for replica in replicas:
         replica.list_lacking(known)
     vote_on_arithmetic(engines, {replica.name: replica.builder.report for replica in replicas})
@@ -46,12 +61,18 @@ def judge_replicas(
 
 
 class _Replica:
-    def __init__(self, name: str, surveys: Mapping[int, Survey], silent_ranks: Collection[int]) -> None:
+    def __init__(
+        self, name: str, surveys: Mapping[int, Survey], silent: Collection[int], twin: "_Replica | None"
+    ) -> None:
         self.name = name
-        self.builder = ReportBuilder(surveys, silent_ranks)
-        self.assembly = Assembly(surveys)
-        self.held = {(held.group.model, held.name): held for held in self.assembly.held}
-        self.builder.report.reference_bytes = sum(held.group.spec.bytes for held in self.held.values())
+        self.builder: ReportBuilder = ReportBuilder(surveys, silent)
+        self.assembly: Assembly = twin.assembly if twin else Assembly(surveys)
+        self.held: dict[tuple[str, str], Assembled] = (
+            twin.held if twin else {(held.group.model, held.name): held for held in self.assembly.held}
+        )
+        self.builder.report.reference_bytes = (
+            twin.builder.report.reference_bytes if twin else sum(held.group.spec.bytes for held in self.held.values())
+        )
 
     def can_vote(self, key: tuple[str, str]) -> bool:
         """Whether this engine has the whole tensor. If not, records why."""
@@ -127,6 +148,19 @@ class _Replica:
                 self.builder.leave_unmapped(name, "other replicas have it, and this one reported none", known[key])
 
 
+def _is_unanimous(key: tuple[str, str], replicas: list[_Replica]) -> bool:
+    """Whether all have the whole tensor, and the same."""
+    votes = set()
+    for replica in replicas:
+        held = replica.held.get(key)
+        if held is None or not (held.uniform and held.tiled and held.agreed and held.group.basis is Basis.FINGERPRINT):
+            return False
+        if replica.builder.skipped(key[0], without_place(key[1])):
+            return False
+        votes.add((held.group.spec.dtype, held.group.spec.shape, held.total))
+    return len(votes) == 1
+
+
 def _vote(key: tuple[str, str], voters: list[_Replica]) -> None:
     holdings = [replica.held[key] for replica in voters]
     votes = [(held.group.spec.dtype, held.group.spec.shape, held.total) for held in holdings]
@@ -144,8 +178,8 @@ def _vote(key: tuple[str, str], voters: list[_Replica]) -> None:
                 options = (v for v in sound if v[:2] == votes[at][:2] and right_choice(shards, v[2]))
                 votes[at] = max(options, key=sound.count, default=votes[at])
 
-    winner = max(votes, key=votes.count)
-    majority = votes.count(winner) * 2 > len(votes)
+    ((winner, backers),) = Counter(votes).most_common(1)
+    majority = backers * 2 > len(votes)
     for replica, held, vote in zip(voters, holdings, votes, strict=True):
         replica.builder.report.reference_bytes_covered += held.group.spec.bytes
         if majority and vote == winner and held.agreed:

@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
 from weighbridge.checker.fingerprint import MASK
 from weighbridge.checker.fingerprint.spec import Box
-from weighbridge.checker.verify.surveying.result import SliceGroup, Survey
+from weighbridge.checker.verify.surveying.result import Basis, SliceGroup, Survey
 
 
 class RankSlice(NamedTuple):
@@ -85,20 +86,22 @@ class Assembly:
         keys: list[int] = []
         tables: dict[tuple[str, str], dict[str, int]] = {}
         forms: dict[object, int] = {}
-        facts = []
+        facts: list[int] = []
+        by_spec: dict[tuple[int, Basis, str], tuple[int, int]] = {}
         for _, group in self._groups:
-            table = tables.setdefault((group.model, group.role), {})
+            table = tables.get(role := (group.model, group.role)) or tables.setdefault(role, {})
             # An entry's key is the position of its first piece.
-            keys += map(table.setdefault, group.names, range(len(names), len(names) + len(group.names)))
+            keys += map(table.setdefault, group.names, count(len(names)))
             names += group.names
-            form = forms.setdefault(
-                (group.spec.dtype, group.spec.shape, group.spec.axes, group.basis, group.doubt), len(forms)
-            )
-            own, whole = cover(group.box), cover(group.spec.box)
+            spec = group.spec
+            if (known := by_spec.get(key := (id(spec), group.basis, group.doubt))) is None:  # Layers share theirs.
+                form = forms.setdefault((spec.dtype, spec.shape, spec.axes, *key[1:]), len(forms))
+                known = by_spec[key] = cover(spec.box), form
+            own, (whole, form) = cover(group.box), known
             if group.inner:
-                own, whole = own * _run(*group.inner) & MASK, whole * _run(0, group.spec.shape[-2]) & MASK
-            facts.append((own, whole, form))
-        covers, wholes, form_of = np.array(facts, np.uint64).T
+                own, whole = own * _run(*group.inner) & MASK, whole * _run(0, spec.shape[-2]) & MASK
+            facts += own, whole, form
+        covers, wholes, form_of = np.array(facts, np.uint64).reshape(-1, 3).T
         key_of = np.array(keys)
         self._order = np.lexsort((covers[self._group_of], key_of))
         key_of, group_of, sums = key_of[self._order], self._group_of[self._order], self._sums[self._order]
@@ -113,7 +116,7 @@ class Assembly:
         self.held = list(
             map(
                 Assembled,
-                [names[key] for key in key_of[starts].tolist()],
+                [names[first] for first in key_of[starts].tolist()],
                 [self._groups[group][1] for group in group_of[starts].tolist()],
                 *(column.tolist() for column in (totals, tiled, agreed, uniform, starts)),
                 [*starts[1:].tolist(), len(names)],

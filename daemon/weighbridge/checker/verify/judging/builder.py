@@ -17,6 +17,7 @@ MAX_LOCATED = 2000
 """Wrong tensors beyond this many are named, without the search for their rank and rows."""
 
 _REMEDIES = (
+    ("on the trainer's side", "send them in a format and to an engine that Weighbridge can read"),
     ("adapter", "name the adapter's own folder or manifest as its reference"),
     ("replica", "verify against a checkpoint or a manifest"),
     ("re-encoded", "verify against a checkpoint that the ranks can read, or start the engine with the plugin's seal"),

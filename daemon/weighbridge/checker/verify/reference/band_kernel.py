@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from weighbridge.checker.fingerprint import keys
-from weighbridge.checker.fingerprint.cpu import kernel
+from weighbridge.checker.fingerprint.intrinsics import kernel
 from weighbridge.checker.fingerprint.spec import FIRST_NON_FINITE, Spec
 from weighbridge.checker.verify.reference.flaws import signs_of
 
@@ -59,9 +59,10 @@ def _round_to_bfloat16(bits: Any, out: Any) -> None:
 
 @kernel
 def _largest(bits: Any, mask: Any) -> Any:
-    largest = bits[0] & mask
+    narrow = bits.dtype.type  # numba would widen each to 64 bits.
+    largest = narrow(0)
     for j in range(len(bits)):
-        largest = max(largest, bits[j] & mask)
+        largest = max(largest, narrow(bits[j] & mask))
     return largest
 
 

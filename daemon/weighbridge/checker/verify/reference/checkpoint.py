@@ -135,7 +135,11 @@ def _of_folder(folder: Path) -> Checkpoint:
     if len(indexes) > 1:
         raise BadInput(f"{folder} has several indexes ({', '.join(indexes)}): name the one that you mean")
     if indexes:
-        return _of_index(folder, folder / indexes[0], files)
+        indexed = _of_index(folder, folder / indexes[0], files)
+        if USUAL_FILE not in files or not (stale := _why_stale(indexed, folder / USUAL_FILE)):
+            return indexed
+        note = f"{indexes[0]} is stale, since {stale}: the manifest is of {USUAL_FILE}, which transformers loads"
+        return Checkpoint(folder, [folder / USUAL_FILE], notes=(note, *_ignored(files, {USUAL_FILE})))
     if USUAL_FILE in files:
         return Checkpoint(folder, [folder / USUAL_FILE], notes=_ignored(files, {USUAL_FILE}))
     if not files:
@@ -144,6 +148,15 @@ def _of_folder(folder: Path) -> Checkpoint:
         raise BadInput(f"{folder} holds no .safetensors file{hint}")
     _check_numbering(folder, files)
     return Checkpoint(folder, [folder / name for name in files])
+
+
+def _why_stale(indexed: Checkpoint, single: Path) -> str:
+    """Repositories often keep the index of the sharded model that their one file was made from."""
+    if indexed.shards == [single]:
+        lacking = indexed.weight_map.keys() - read_header(single).keys()
+        return f"it lists {_some(sorted(lacking))}, which the file lacks" if lacking else ""
+    absent = [shard.name for shard in indexed.shards if not os.path.lexists(shard)]
+    return f"the folder lacks {_some(absent)}" if absent and single not in indexed.shards else ""
 
 
 def _check_numbering(folder: Path, files: list[str]) -> None:
@@ -207,7 +220,9 @@ def _download(source: str) -> Path:
     # Many repositories hold their weights twice, so fetch only what the index names.
     folder = fetch(["config.json", ADAPTER_CONFIG, USUAL_INDEX])
     if (folder / USUAL_INDEX).exists():
-        return fetch([USUAL_INDEX, *map(glob.escape, set(_read_index(folder / USUAL_INDEX).values()))])
+        shards = set(_read_index(folder / USUAL_INDEX).values())
+        folder = fetch([USUAL_INDEX, *map(glob.escape, shards)])
+        return folder if all((folder / name).exists() for name in shards) else fetch([USUAL_FILE])
     if not ((folder := fetch([USUAL_FILE])) / USUAL_FILE).exists():
         folder = fetch(["*.safetensors", "*" + INDEX_SUFFIX])
     if not any(folder.glob("*.safetensors")):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from weighbridge.checker.fingerprint.spec import FIRST_NON_FINITE, Spec
+from weighbridge.checker.fingerprint.spec import FIRST_NON_FINITE, Spec, first_nan
 
 _BEYOND_FLOAT16 = {"float32": 0x477FF000, "bfloat16": 0x4780}
 """The bits of the least magnitude that a cast to float16 makes infinite."""
@@ -21,9 +21,8 @@ class Flaw(StrEnum):
 def signs_of(peak: Any, spec: Spec) -> tuple[Any, Any, Any]:
     """For each Flaw, whether a block has it. `peak` is the bits of its largest magnitude: a number or a tensor."""
     first = FIRST_NON_FINITE[spec.dtype]
-    first_nan = first + (spec.dtype != "float8_e4m3fn")
     too_large = _BEYOND_FLOAT16[spec.dtype] if "float16" in spec.casts else first
-    return peak >= first_nan, peak >= first, peak >= too_large
+    return peak >= first_nan(spec.dtype), peak >= first, peak >= too_large
 
 
 def flaw_in(bands: np.ndarray) -> Flaw | None:

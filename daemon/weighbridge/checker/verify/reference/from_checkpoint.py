@@ -1,12 +1,13 @@
 """Makes a checkpoint's manifest: streaming, in parallel, and in bounded memory."""
 
+import hashlib
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -17,9 +18,14 @@ from weighbridge.checker.verify.reference.catalogue import Catalogue
 from weighbridge.checker.verify.reference.checkpoint import Checkpoint, resolve_checkpoint
 from weighbridge.checker.verify.reference.config import read_config
 from weighbridge.checker.verify.reference.flaws import Flaw, flaw_in
+from weighbridge.checker.verify.reference.freshness import sample_of
 from weighbridge.checker.verify.reference.manifest import Manifest, marks_of
 from weighbridge.checker.verify.reference.peft_config import read_scalings
 from weighbridge.checker.verify.reference.safetensors_file import Stored, entries_of, open_regular, read_into
+from weighbridge.checker.verify.reference.torchrun import GroupReaders, Readers
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 BLOCK_BYTES = 1 << 19
 """Read at once. Small enough to be still in the core's cache when it is fingerprinted."""
@@ -49,16 +55,34 @@ def manifest_of_checkpoint(
     *,
     progress: Callable[[int, int], None] | None = None,
     workers: int | None = None,
+    group: "ProcessGroup | None" = None,
 ) -> Manifest:
     """Fingerprints a folder, a safetensors file, an index or a hub id.
 
-    `progress(bytes done, total)` is called on the caller's thread. If it raises, the work stops.
+    `progress(bytes done, total)` is called on the caller's thread. If it raises, the work stops. With a gloo
+    `group`, every rank of it must call this: each reads a share of the files, and gets the whole manifest.
     """
+    return manifest_of_part(source, None, progress=progress, workers=workers, group=group)
+
+
+def manifest_of_part(
+    source: str | Path | Checkpoint,
+    wanted: Callable[[str], bool] | None,
+    *,
+    progress: Callable[[int, int], None] | None = None,
+    workers: int | None = None,
+    group: "ProcessGroup | None" = None,
+) -> Manifest:
+    """`wanted` picks the entries by name."""
     if workers is not None and workers < 1:
         raise BadInput(f"workers must be at least 1, not {workers}")
-    checkpoint = resolve_checkpoint(source)
-    stamp = checkpoint.stamp
-    names, stored, notes = _contents(checkpoint)
+    readers = Readers() if group is None else GroupReaders(group)
+    with readers.together():
+        checkpoint = resolve_checkpoint(source)
+        stamp = checkpoint.stamp
+        names, stored, notes = _contents(checkpoint, wanted)
+        contents = _digest(checkpoint, names, stored) if readers.count > 1 else ""
+    readers.agree(contents)
     try:
         config = read_config(file) if (file := checkpoint.config) else {}
     except BadInput as error:
@@ -71,17 +95,25 @@ def manifest_of_checkpoint(
     # One flat array: an array for each of 90,000 tensors would outweigh the numbers in it.
     starts = np.cumsum([0, *(len(spec.dtypes) * (spec.marks + len(Flaw)) for spec in specs)])
     bands = np.zeros(starts[-1], np.uint64)
-    done, total = 0, sum(spec.bytes for spec in specs)
+    tasks, done, total = _tasks(stored, specs), 0, sum(spec.bytes for spec in specs)
+    if readers.count > 1:
+        share = list(_share(tasks, total, readers))
+        tasks, total = iter(share), sum(task.bytes for task in share)
     if progress:
         progress(done, total)
-    for task, results in _run(_tasks(stored, specs), workers or min(MAX_WORKERS, _cores())):
-        for strip, result in zip(task.strips, results, strict=True):
-            bands[starts[strip.entry] : starts[strip.entry + 1]] += result.reshape(-1)
-        done += task.bytes
-        if progress:
-            progress(done, total)
-    if checkpoint.stamp != stamp:
-        raise BadInput(f"{checkpoint.path} changed while it was being read: try again when it is complete")
+    with readers.together():
+        for task, results in _run(tasks, workers or min(MAX_WORKERS, max(1, _cores() // readers.on_this_host))):
+            for strip, result in zip(task.strips, results, strict=True):
+                bands[starts[strip.entry] : starts[strip.entry + 1]] += result.reshape(-1)
+            done += task.bytes
+            if progress:
+                progress(done, total)
+    # A rank that finished early must also notice a file that changed while another was still reading it.
+    with readers.together():
+        if checkpoint.stamp != stamp:
+            raise BadInput(f"{checkpoint.path} changed while it was being read: try again when it is complete")
+    if len(bands):
+        readers.add_up(bands)
 
     sums, marks, flaws = bytearray(), bytearray(), {}
     for name, spec, start, stop in zip(names, specs, starts, starts[1:], strict=False):
@@ -90,7 +122,8 @@ def manifest_of_checkpoint(
         marks += marks_of(own[: spec.marked, : spec.marks]).tobytes()
         if flaw := flaw_in(own):
             flaws[name] = flaw
-    del bands, own, stored
+        del own
+    del bands, stored
     origin = str(checkpoint.path if isinstance(source, Checkpoint) else source)
     manifest = Manifest(
         Catalogue(names, specs),
@@ -106,11 +139,28 @@ def manifest_of_checkpoint(
     return manifest
 
 
-def _contents(checkpoint: Checkpoint) -> tuple[list[str], list[Stored], list[str]]:
+def _contents(
+    checkpoint: Checkpoint, wanted: Callable[[str], bool] | None
+) -> tuple[list[str], list[Stored], list[str]]:
     tensors, notes = checkpoint.read_headers()
     entries = entries_of(tensors)
-    names = sorted(entries)
+    names = sorted(filter(wanted, entries) if wanted else entries)
     return names, [entries[name] for name in names], notes
+
+
+def _digest(checkpoint: Checkpoint, names: list[str], stored: list[Stored]) -> str:
+    """Hosts may each have a copy of their own, and one of those may be of another step."""
+    places = [(one.path.name, one.offset, one.dtype, one.shape) for one in stored]
+    return hashlib.sha256(repr((names, places, sample_of(checkpoint))).encode()).hexdigest()
+
+
+def _share(tasks: Iterator[_Task], total: int, readers: Readers) -> Iterator[_Task]:
+    """An equal run of the bytes, so that a rank opens few files and reads each from front to back."""
+    before = 0
+    for task in tasks:
+        if (before + task.bytes // 2) * readers.count // total == readers.rank:
+            yield task
+        before += task.bytes
 
 
 def _cores() -> int:

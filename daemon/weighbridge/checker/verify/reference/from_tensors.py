@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from weighbridge.checker.errors import BadInput
-from weighbridge.checker.fingerprint import keys
+from weighbridge.checker.fingerprint import keys, threads
 from weighbridge.checker.fingerprint.spec import (
     FIRST_NON_FINITE,
     ITEM_BYTES,
@@ -53,23 +53,34 @@ def banded(member: LocalTensor, dtype: torch.dtype | None) -> Iterator[Banded]:
 
 
 def _bands(spec: Spec, tensor: torch.Tensor, start: tuple[int, ...]) -> torch.Tensor:
-    bands = torch.zeros(len(spec.dtypes), spec.marks + len(Flaw), dtype=torch.int64, device=tensor.device)
+    shape = len(spec.dtypes), spec.marks + len(Flaw)
+    if tensor.is_cpu or tensor.element_size() == 8:
+        blocks = list(_blocks(tensor, start, spec.shape))
+        # Casts and copies use torch's own threads.
+        each = threads.share(
+            len(blocks),
+            torch.get_num_threads() if tensor.is_cpu and len(spec.dtypes) == 1 and tensor.is_contiguous() else 1,
+            lambda: np.zeros(shape, np.uint64),
+            lambda sums, number: _add_on_host(sums, spec, *blocks[number]),
+        )
+        return torch.from_numpy(np.add.reduce(each).view(np.int64)).to(tensor.device)
+    bands = torch.zeros(shape, dtype=torch.int64, device=tensor.device)
     for block, row, col in _blocks(tensor, start, spec.shape):
         for own, dtype in zip(bands, spec.dtypes, strict=True):
             bits = as_bits(block.to(getattr(torch, dtype))).contiguous()
-            is_first = dtype == spec.dtype and dtype in FIRST_NON_FINITE
-            if bits.is_cpu or bits.element_size() == 8:
-                host = np.zeros(len(own), np.uint64)
-                unsigned = bits.cpu().numpy().view(f"u{bits.element_size()}")
-                add_bands(host[: spec.marks], spec, unsigned, row, col)
-                if is_first:
-                    add_flaws(host[spec.marks :], spec, unsigned)
-                own += torch.from_numpy(host.view(np.int64)).to(own.device)
-            else:
-                add_bands_with_torch(own, spec, bits, row, col)
-                if is_first:
-                    own[spec.marks :] += flaws_with_torch(spec, bits)
+            add_bands_with_torch(own, spec, bits, row, col)
+            if dtype == spec.dtype and dtype in FIRST_NON_FINITE:
+                own[spec.marks :] += flaws_with_torch(spec, bits)
     return bands
+
+
+def _add_on_host(sums: np.ndarray, spec: Spec, block: torch.Tensor, row: int, col: int) -> None:
+    for own, dtype in zip(sums, spec.dtypes, strict=True):
+        bits = as_bits(block.to(getattr(torch, dtype))).contiguous()
+        unsigned = bits.cpu().numpy().view(f"u{bits.element_size()}")
+        add_bands(own[: spec.marks], spec, unsigned, row, col)
+        if dtype == spec.dtype:
+            add_flaws(own[spec.marks :], spec, unsigned)
 
 
 def flaws_with_torch(spec: Spec, bits: torch.Tensor) -> torch.Tensor:

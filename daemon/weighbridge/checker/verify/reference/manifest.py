@@ -1,25 +1,28 @@
 """The fingerprints of a model's whole tensors, with enough partial sums to tell where a difference lies."""
 
+import base64
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from weighbridge.atomic import write_atomically
 from weighbridge.checker import envelope, fingerprint
 from weighbridge.checker.errors import BadInput
 from weighbridge.checker.fingerprint.spec import Spec
+from weighbridge.checker.report import Cause
 from weighbridge.checker.report.codec import Natural
 from weighbridge.checker.verify.reference.catalogue import Catalogue, CatalogueColumns, tensor_of
 from weighbridge.checker.verify.reference.flaws import Flaw, flaw_in
 
-VERSION = 1
+VERSION = 2
+"""Written only with a sender's faults, which a release that reads version 1 would ignore, and so pass."""
 MAX_FILE_BYTES = 256 << 20
 TRAINER = "the trainer"
 """The source of a manifest that was made from tensors in memory."""
@@ -53,6 +56,33 @@ class ManifestEntry:
         return cls(name, spec, sums, marks, flaw_in(bands))
 
 
+class SenderFault(Struct, frozen=True):
+    """What the trainer found wrong with a tensor on its way out. An engine that holds what was sent is then wrong."""
+
+    tensor: str
+    cause: Cause | None
+    """None if the tensor could not be checked."""
+    detail: str
+
+
+class Merges(NamedTuple):
+    """What a PEFT trainer's weights become when its adapter is merged."""
+
+    forms: "list[Manifest]"
+    """The tensors that merging changes, once for each way in which it may round."""
+    adapter: list[str]
+    """The tensors that merging does away with."""
+    already: bool
+    """The manifest's own weights had the adapter merged into them."""
+
+
+class _Merges(Struct):
+    forms: Annotated[list[str], Meta(max_length=4)]
+    """Documents, in base 64."""
+    adapter: list[str]
+    already: bool
+
+
 class _Header(Struct):
     fingerprint: int
     source: str
@@ -63,6 +93,11 @@ class _Header(Struct):
     flaws: dict[str, Flaw] | None = None
     config: dict[str, Any] = {}
     scalings: dict[str, float] = {}
+
+
+class _TrainerHeader(_Header):
+    faults: list[SenderFault] = []
+    merges: _Merges | None = None
 
 
 class Manifest:
@@ -88,6 +123,8 @@ class Manifest:
         """The model's config. Empty if its maker had none."""
         self.scalings: dict[str, float] = {}
         """By the name of each LoRA adapter's A factor: what the product is multiplied by."""
+        self.faults: list[SenderFault] = []
+        self.merges: Merges | None = None
         self._sums = sums
         self._marks = marks
         self._sum_starts = [0, *accumulate(len(spec.dtypes) for spec in catalogue.specs)]
@@ -129,17 +166,56 @@ class Manifest:
             return None
         return self._sums.item(self._sum_starts[at] + spec.dtypes.index(dtype))
 
+    @property
+    def surveyed(self) -> Catalogue:
+        """All that an engine may hold. A module that PEFT saves whole has its usual name only once it is merged."""
+        own = self.catalogue
+        if self.merges is None:
+            return own
+        merged = self.merges.forms[0].catalogue
+        both = dict(zip(merged.names, merged.specs, strict=True)) | dict(zip(own.names, own.specs, strict=True))
+        return Catalogue(sorted(both), [both[name] for name in sorted(both)])
+
+    def merged(self, form: int) -> "Manifest":
+        """The manifest of the model with its adapter merged, in one of `merges.forms`."""
+        if self.merges is None:
+            return self
+        changed, gone = self.merges.forms[min(form, len(self.merges.forms) - 1)], set(self.merges.adapter)
+        kept = [n for n in self.catalogue.names if n not in changed.catalogue.index and tensor_of(n) not in gone]
+        entries = [*map(self.entry, kept), *map(changed.entry, changed.catalogue.names)]
+        notes = [*self.notes, "the engine holds no adapter, so it was held against the merged weights"]
+        manifest = Manifest.of_entries(entries, self.source, notes)
+        manifest.config, manifest.faults = self.config, self.faults
+        return manifest
+
     def to_document(self) -> bytes:
-        header = _Header(fingerprint.VERSION, self.source, self.notes, self.catalogue.to_columns(), len(self._sums))
+        kind = _TrainerHeader if self.faults or self.merges else _Header
+        header = kind(fingerprint.VERSION, self.source, self.notes, self.catalogue.to_columns(), len(self._sums))
         header.flaws = self.flaws
         header.config = dict(self.config)
         header.scalings = self.scalings
+        if isinstance(header, _TrainerHeader):
+            header.faults = self.faults
+            if self.merges:
+                forms = [base64.b64encode(form.to_document()).decode() for form in self.merges.forms]
+                header.merges = _Merges(forms, self.merges.adapter, self.merges.already)
         numbers = self._sums.astype("<u8").tobytes() + self._marks.astype("<u2").tobytes()
-        return envelope.pack("manifest", VERSION, header, numbers)
+        return envelope.pack("manifest", VERSION if self.faults else 1, header, numbers)
 
     @classmethod
     def from_document(cls, document: bytes) -> Self:
-        with envelope.unpacked("manifest", VERSION, document, _Header) as (header, numbers):
+        manifest, merges = cls._unpacked(document)
+        if merges is not None:
+            try:
+                forms: list[Manifest] = [cls._unpacked(base64.b64decode(form))[0] for form in merges.forms]
+            except ValueError as error:
+                raise BadInput(f"the manifest's merged weights are malformed: {error}") from error
+            manifest.merges = Merges(forms, merges.adapter, merges.already) if forms else None
+        return manifest
+
+    @classmethod
+    def _unpacked(cls, document: bytes) -> tuple[Self, _Merges | None]:
+        with envelope.unpacked("manifest", VERSION, document, _TrainerHeader) as (header, numbers):
             if header.fingerprint != fingerprint.VERSION:
                 raise BadInput("the manifest holds fingerprints of a kind that this release cannot make")
             sums = np.frombuffer(numbers, "<u8", header.sums)
@@ -153,8 +229,8 @@ class Manifest:
                 flaws=header.flaws,
                 config=header.config,
             )
-            manifest.scalings = header.scalings
-            return manifest
+            manifest.scalings, manifest.faults = header.scalings, header.faults
+            return manifest, header.merges
 
     def save(self, path: str | Path) -> None:
         """Writes the file whole or not at all."""

@@ -13,13 +13,15 @@ from weighbridge.checker.fingerprint.spec import stacks_experts
 from weighbridge.checker.fingerprint.tensors import Piece, fingerprints, unreadable
 from weighbridge.checker.lora import factor_of
 from weighbridge.checker.model.adapters import Copy, LiveAdapter, LiveFactor, peft_scalings
-from weighbridge.checker.model.inventory import Inventory
 from weighbridge.checker.model.slices import dtype_name
+from weighbridge.checker.model.walk.inventory import Inventory
 from weighbridge.checker.names import Patterns, is_adapter, unwrapped
+from weighbridge.checker.pauses import at_once
 from weighbridge.checker.report import Cause, Unchecked
 from weighbridge.checker.verify.surveying.result import Survey, SurveyedAdapter, SurveyedFactor, finding_on
 
 
+@at_once()
 @torch.no_grad()
 def survey_adapters(result: Survey, walk: Inventory, main: str) -> None:
     skip = Patterns(result.skip)

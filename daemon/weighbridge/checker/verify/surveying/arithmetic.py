@@ -14,8 +14,8 @@ from weighbridge.checker.model.config.rope import rotations, scaling_words
 from weighbridge.checker.model.config.settings import READ_AS_IT_GOES, Expected, expected, same
 from weighbridge.checker.model.config.tables import Reading, Rotation, step_of
 from weighbridge.checker.model.engines.arithmetic import FIXED_TABLE, Setting, Table, Value
-from weighbridge.checker.model.inventory import Inventory
-from weighbridge.checker.model.search import LiveTensor
+from weighbridge.checker.model.walk.inventory import Inventory
+from weighbridge.checker.model.walk.search import LiveTensor
 from weighbridge.checker.names import Patterns, is_adapter, layer_of, unwrapped
 from weighbridge.checker.report import Cause, Severity
 from weighbridge.checker.verify.surveying.arithmetic_rows import Arithmetic, SampleRow, SettingRow, TableRow, shown

@@ -1,6 +1,7 @@
 """Collects what one rank finds, and fingerprints all its slices in one pass."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +9,13 @@ import numpy as np
 import torch
 
 from weighbridge.checker.fingerprint.spec import Box, Spec
+from weighbridge.checker.fingerprint.tensors import Batch
 from weighbridge.checker.model.slices import Slice, sums_of
+from weighbridge.checker.model.walk.search import Key, LiveTensor
 from weighbridge.checker.report import Cause, Report, Unchecked
 from weighbridge.checker.verify.reference.manifest import marks_of
 from weighbridge.checker.verify.surveying.finite import NOT_FINITE, non_finite_entries
+from weighbridge.checker.verify.surveying.mapped import Mapped
 from weighbridge.checker.verify.surveying.result import Basis, SliceGroup, Survey, finding_on
 
 CHUNK_ELEMENTS = 1 << 21
@@ -31,6 +35,7 @@ class SurveyBuilder:
         self._known: dict[tuple[object, ...], int] = {}
         self._counted: set[tuple[int, int]] = set()
         self._others: list[SliceGroup] = []
+        self._again: tuple[Mapped, list[torch.Tensor]] | None = None
 
     def add_slice(self, piece: Slice, doubt: str = "", role: str = "") -> None:
         for chunk in _chunks(piece) if piece.narrow else (piece,):
@@ -56,6 +61,25 @@ class SurveyBuilder:
             if at == len(self._slices):
                 self._slices.append(chunk)
             self._groups.append((group, at))
+
+    def add_again(self, mapped: Mapped, entries: Mapping[Key, LiveTensor]) -> None:
+        self._again = mapped, [entries[key].tensor for key in mapped.sources]
+        fresh = mapped.memory - self._counted
+        self._counted |= fresh
+        self.report.tensors_checked += len(fresh)
+        self.report.bytes_checked += sum(size for _, size in fresh)
+
+    @contextmanager
+    def only_slices(self) -> Iterator[list[tuple[SliceGroup, Slice]]]:
+        """The list gains the slices that the block adds, unless it records anything else."""
+
+        def others() -> tuple[int, ...]:
+            return len(self._others), len(self.unmapped), len(self.report.findings), len(self.report.unchecked)
+
+        before, first, added = others(), len(self._groups), []  # type: ignore[var-annotated]
+        yield added
+        if others() == before:
+            added += [(group, self._slices[at]) for group, at in self._groups[first:]]
 
     def settle(self, names: list[str], spec: Spec, basis: Basis, doubt: str = "", box: Box | None = None) -> None:
         """Records entries that will have no fingerprint."""
@@ -84,13 +108,20 @@ class SurveyBuilder:
 
     def close(self, *, scan: bool = False) -> Survey:
         """`scan`: look for values that are not finite."""
-        read = sums_of(self._slices)
-        for group, at in self._groups if scan else ():
-            for name in non_finite_entries(group, self._slices[at], read[at]):
+        suspects: set[int] = set()
+        batch = Batch()
+        place = self._again[0].rereading.add_to(batch, self._again[1]) if self._again else None
+        read = sums_of(self._slices, suspects if scan else None, batch)
+        for group, at in self._groups:
+            for name in non_finite_entries(group, self._slices[at]) if at in suspects else ():
                 self.report.findings.append(finding_on(name, Cause.NON_FINITE, NOT_FINITE, group.model))
         bands, groups = [read[at] for _, at in self._groups], [group for group, _ in self._groups]
         flat = np.concatenate([np.zeros(0, np.uint64), *bands], axis=None)
         lengths = np.repeat([own.shape[1] for own in bands], [len(own) for own in bands]) if bands else np.zeros(0, int)
+        if self._again and place is not None:
+            shapes, groups = self._again[0].rereading.shapes, groups + self._again[0].groups
+            flat = np.concatenate([flat, batch.collected[place]], axis=None)
+            lengths = np.concatenate([lengths, np.repeat(shapes[:, 1], shapes[:, 0])])
         sums = np.add.reduceat(flat, np.cumsum(lengths) - lengths)
         blanks = np.zeros(sum(len(group.names) for group in self._others), np.uint64)
         return Survey(groups + self._others, np.concatenate([sums, blanks]), marks_of(flat), self.report, self.unmapped)

@@ -40,7 +40,7 @@ class SurveyPlan:
     @classmethod
     def make(cls, manifest: Manifest | None, checkpoint: str | Path | None = None, skip: Iterable[str] = ()) -> Self:
         patterns = (skip,) if isinstance(skip, str) else tuple(skip)
-        catalogue, scanned = (manifest.catalogue, manifest.flaws is not None) if manifest else (None, False)
+        catalogue, scanned = (manifest.surveyed, manifest.flaws is not None) if manifest else (None, False)
         return cls(
             catalogue,
             str(checkpoint) if checkpoint else None,

@@ -1,6 +1,6 @@
 """A rank that holds poison never passes, whatever the verify leaves out and whatever its replicas hold."""
 
-from weighbridge.checker.model.search import LiveTensor
+from weighbridge.checker.model.walk.search import LiveTensor
 from weighbridge.checker.report import Cause
 from weighbridge.checker.verify.surveying.result import Survey, finding_on
 

@@ -6,23 +6,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import nn
 
+from weighbridge.checker.fingerprint.finite import has_non_finite
 from weighbridge.checker.fingerprint.tensors import Batch
-from weighbridge.checker.model.inventory import Inventory
-from weighbridge.checker.model.padding import has_non_finite
 from weighbridge.checker.model.seal.inputs import SMALL_BYTES
 from weighbridge.checker.model.seal.outputs import Reading, own_tensors
-from weighbridge.checker.model.seal.record import MISPROCESSED, Fault, InputKey, Seal, seal_of
-from weighbridge.checker.model.search import LiveTensor
+from weighbridge.checker.model.seal.record import MISPROCESSED, SEALS, Fault, InputKey, Seal, seal_of
 from weighbridge.checker.model.slices import FLOATS, Slice, dtype_name
+from weighbridge.checker.model.walk.inventory import Inventory
+from weighbridge.checker.model.walk.search import LiveTensor
 from weighbridge.checker.model.weights import SHUFFLED, LiveWeight, StoredLayout, Unmappable
 from weighbridge.checker.report import Cause, Holding
 from weighbridge.checker.verify.surveying.builder import SurveyBuilder
-from weighbridge.checker.verify.surveying.entries import entries_for, fitted, layout_in
+from weighbridge.checker.verify.surveying.finite import NOT_FINITE
 from weighbridge.checker.verify.surveying.lookup import NameLookup
-from weighbridge.checker.verify.surveying.matching import Matcher
+from weighbridge.checker.verify.surveying.matching.entries import entries_for, fitted, layout_in
+from weighbridge.checker.verify.surveying.matching.matcher import Matcher
+from weighbridge.checker.verify.surveying.matching.rewritten import as_it_arrived
+from weighbridge.checker.verify.surveying.matching.scales import SCALES
 from weighbridge.checker.verify.surveying.result import MOVED_EXPERTS, Basis
-from weighbridge.checker.verify.surveying.rewritten import as_it_arrived
-from weighbridge.checker.verify.surveying.scales import SCALES
 
 
 @dataclass(slots=True)
@@ -56,13 +57,17 @@ class SealedModules:
         lookup: NameLookup,
         matcher: Matcher,
         modules: Iterable[tuple[str, nn.Module]],
+        *,
+        scan: bool,
     ) -> None:
+        """`scan`: the reference cannot vouch that the weights are finite."""
+        self._scan = scan
         self._builder, self._walk, self._lookup, self._matcher = builder, walk, lookup, matcher
         self.taken: set[int] = set()
         """The ids of the inventory's entries that have been dealt with."""
         self.width = 1
         batch = Batch()
-        found = ((prefix, module, seal_of(module)) for prefix, module in modules)
+        found = ((prefix, module, seal_of(module)) for prefix, module in modules) if SEALS else ()
         self._modules = {
             prefix: self._begin(prefix, module, seal, batch) for prefix, module, seal in found if seal is not None
         }
@@ -84,7 +89,9 @@ class SealedModules:
             else:  # The inventory lists a helper object under the first module that reaches it.
                 unlisted = own_tensors(module, model, prefix) if unlisted is None else unlisted
                 entry = unlisted.get(name)
-            sealed.readings[name] = Reading.begin(output, entry, walk.hints, batch)
+            # Kernels keep scales of one byte under an FP8 dtype that is not theirs.
+            scan = self._scan and name in seal.forms and not ("scale" in name and output.dtype.itemsize == 1)
+            sealed.readings[name] = Reading.begin(output, entry, walk.hints, batch, scan)
         return sealed
 
     def layout_of(self, prefix: str) -> str | None:
@@ -93,6 +100,18 @@ class SealedModules:
         if seal is not None and not seal.plain:
             return SHUFFLED
         return None if seal is None or seal.changed or seal.provisional else ""
+
+    def is_silent(self, prefix: str) -> bool:
+        """Whether `survey` has nothing to do for the module."""
+        seal = self._modules[prefix].seal if prefix in self._modules else None
+        return seal is None or not (seal.outputs or seal.faults or seal.changed or seal.products)
+
+    def are_as_before(self, layouts: Mapping[str, str | None]) -> bool:
+        """For modules that were silent, and of which `layout_of` said this."""
+        prefixes = layouts.keys() & self._modules.keys() | {
+            prefix for prefix, one in layouts.items() if one is not None
+        }
+        return all(self.is_silent(prefix) and self.layout_of(prefix) == layouts[prefix] for prefix in prefixes)
 
     def survey(self, prefix: str) -> Collection[str]:
         """Returns the attributes that it has dealt with. The rest are to be compared as they are."""
@@ -113,6 +132,11 @@ class SealedModules:
         if plans is None:
             return self._leave_to_direct(sealed, faults, rewritten)
 
+        faults += [
+            Fault(Cause.NON_FINITE, NOT_FINITE, name, seal.units(name, reading.non_finite))
+            for name, reading in readings.items()
+            if reading.same and reading.non_finite is not None
+        ]
         faults = [*seal.faults, *faults]
         self._report(sealed, faults)
         if any(fault.cause in MISPROCESSED for fault in faults):
@@ -259,7 +283,7 @@ def _diagnose(seal: Seal, name: str, reading: Reading) -> Fault:
     if differs is not None and reading.sums is not None and not reading.moved and not reading.sums[differs].any():
         return Fault(Cause.ZEROED, "it holds zeros where post-processing left weights", name, units)
     if differs is not None and reading.entry.tensor.element_size() > 1 and has_non_finite(reading.entry.tensor):
-        return Fault(Cause.NON_FINITE, "it holds a NaN or an infinity", name, units)
+        return Fault(Cause.NON_FINITE, NOT_FINITE, name, units)
     if differs is not None and reading.sums is not None and reading.output.experts:
         holders = dict(zip(_digests(reading.output.sums), reading.output.experts, strict=True))
         now = zip(reading.experts, _digests(reading.sums), strict=True)

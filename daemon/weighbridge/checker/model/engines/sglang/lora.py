@@ -4,18 +4,25 @@ The shards are worked out from each layer's own sizes. SGLang's slicing is never
 """
 
 from collections.abc import Collection, Iterator, Mapping
-from itertools import accumulate
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from weighbridge.checker.lora import Factor, factor_of
-from weighbridge.checker.model.adapters import Copy, LiveAdapter, LiveFactor
-from weighbridge.checker.model.weights import CODES, LiveWeight, Span
+from weighbridge.checker.model.adapters import (
+    ADAPTER_PREFIX,
+    SLOT,
+    Copy,
+    LiveAdapter,
+    LiveFactor,
+    base_weight,
+    cut,
+    folder_of,
+    rows_of,
+)
+from weighbridge.checker.model.weights import LiveWeight
 
-ADAPTER_PREFIX = "lora:"
-SLOT, PINNED = "device slot", "pinned copy"
+PINNED = "pinned copy"
 _STACKED = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -35,15 +42,11 @@ def read_adapters(manager: Any, describer: Any, models: Collection[str]) -> Iter
     for key, adapter in manager.loras.items():
         reference = manager.lora_refs[key]
         model = ADAPTER_PREFIX + reference.lora_name
-        live = LiveAdapter(reference.lora_name, model if model in models else "lora", path=folder_of(reference))
+        live = LiveAdapter(
+            reference.lora_name, model if model in models else "lora", path=folder_of(reference.lora_path)
+        )
         _Reader(manager, describer, layouts, adapter, manager.memory_pool.uid_to_buffer_id.get(key), live).read()
         yield live
-
-
-def folder_of(reference: Any) -> str:
-    """Empty for an adapter that came from the hub, or as tensors."""
-    path = Path(reference.lora_path or "")
-    return str(path.absolute()) if path.is_absolute() or (reference.lora_path and path.is_dir()) else ""
 
 
 class _Reader:
@@ -98,7 +101,7 @@ class _Reader:
         pinned: Mapping[str, torch.Tensor],
     ) -> None:
         weight = None if path == "embed_tokens" else self._layout(path, base)
-        rows, sizes = _rows_of(weight) if weight else ([], [])
+        rows, sizes = rows_of(weight) if weight else ([], [])
         for present in filter(None, hosts):
             self._add_host(present, sizes)
         if self._slot is None and not pinned:
@@ -115,11 +118,11 @@ class _Reader:
             factor, key, whole = host
             if half == "A":
                 span = weight.inputs if weight else None
-                shards = list(_cut(whole, 1, span).split(self._rank))
+                shards = list(cut(whole, 1, span).split(self._rank))
                 # An embedding's slot has room for added tokens.
                 views = [view[:, : whole.shape[1]] for view in views] if weight is None else views
             else:
-                shards = [_cut(whole, 0, span) for span in rows] or [whole]
+                shards = [cut(whole, 0, span) for span in rows] or [whole]
                 views = [b[span.at : span.at + span.size] for span in rows] or views
             if len(views) != len(shards):
                 self._live.unread.append((factor.name, whole.nbytes))
@@ -222,26 +225,9 @@ class _Reader:
 
     def _layout(self, path: str, base: Any) -> LiveWeight | None:
         if id(base) not in self._layouts:
-            describer, above = self._describer, path.rpartition(".")[0]
-            layer = describer.layer(f"{path}.", base, self._manager.base_model.get_submodule(above))
-            weights = (weight for weight in describer.weights(layer) if any(leaf in weight.tensors for leaf in CODES))
-            self._layouts[id(base)] = next(weights, None)
+            self._layouts[id(base)] = base_weight(self._describer, path, base)
         return self._layouts[id(base)]
 
 
 def _hosts(weights: Mapping[str, torch.Tensor]) -> list[_Host]:
     return [(factor, key, tensor) for key, tensor in weights.items() if (factor := factor_of(key))]
-
-
-def _cut(whole: torch.Tensor, axis: int, span: Span | None) -> torch.Tensor:
-    rows = slice(None) if span is None else slice(span.start, span.start + span.size)
-    return whole[:, rows] if axis else whole[rows]
-
-
-def _rows_of(weight: LiveWeight) -> tuple[list[Span], list[int]]:
-    """This rank's runs of the stacked B's rows, and the rows of each module in the stack."""
-    parts = [(part.path, part.span) for part in weight.layouts[0].parts if part.span]
-    totals = {path: span.total for path, span in parts}
-    starts = dict(zip(totals, accumulate(totals.values(), initial=0), strict=False))
-    rows = [span._replace(start=starts[path] + span.start) for path, span in parts]
-    return rows, list(totals.values()) if len(totals) == len(parts) else [span.size * weight.shard[1] for span in rows]

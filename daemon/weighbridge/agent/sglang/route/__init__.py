@@ -1,0 +1,1 @@
+"""Answers SGLang's own `/weights_checker` with Weighbridge's checker."""

@@ -1,0 +1,168 @@
+"""How numba compiles the CPU's kernels, and the instructions that they need beyond its own."""
+
+import functools
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+FILL = 16
+"""The floats that `fill` writes."""
+E4M3_STEP = 32
+"""The codes that `keyed_e4m3` takes at a time."""
+
+_SHARED = ("coded", "cpu", "decoding", "differences", "intrinsics", "keys")
+_SOURCES = f"_{zlib.crc32(b''.join(Path(__file__).with_stem(name).read_bytes() for name in _SHARED)):x}"
+"""It goes into each cached kernel's name. numba would miss a change to what a kernel takes from another file."""
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
+    """Compiles on first use, and caches the result wherever numba finds a folder that it may write to."""
+    function.__qualname__ += _SOURCES
+    try:
+        return numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function)
+    except RuntimeError:
+        return numba.njit(nogil=True, error_model="numpy", **options)(function)
+
+
+def summing_kernel(function: Callable[..., Any]) -> Any:
+    """A kernel that may add floats in any order, so that its sums vectorise. NaNs and infinities keep their meaning."""
+    return kernel(function, fastmath={"reassoc", "contract"})
+
+
+inline: Any = numba.njit(inline="always", error_model="numpy")
+
+
+def _loader(kind: Any) -> Any:
+    """`load(address, index)`: an element of that kind, as uint64. Checkpoint files do not align their tensors."""
+
+    def load(typing_context: Any, address: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            pointer = builder.inttoptr(arguments[0], context.get_value_type(kind).as_pointer())
+            value = builder.load(builder.gep(pointer, [arguments[1]]), align=1)
+            return context.cast(builder, value, kind, numba.uint64)
+
+        return numba.uint64(numba.int64, numba.int64), generate
+
+    return intrinsic(load)
+
+
+load8, load16, load32, load64 = map(_loader, (numba.uint8, numba.uint16, numba.uint32, numba.uint64))
+
+
+def _bitcast(source: Any, target: Any) -> Any:
+    def cast(typing_context: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return builder.bitcast(arguments[0], context.get_value_type(target))
+
+        return target(source), generate
+
+    return intrinsic(cast)
+
+
+bits_of, float_of = _bitcast(numba.float32, numba.uint32), _bitcast(numba.uint32, numba.float32)
+
+
+def _storer(count: int) -> Any:
+    """`store(address, index, value)`: that many copies of a float32, in one instruction."""
+
+    def store(typing_context: Any, address: Any, index: Any, value: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            pointer = builder.gep(builder.inttoptr(arguments[0], ir.FloatType().as_pointer()), [arguments[1]])
+            value = arguments[2]
+            if count > 1:
+                value = ir.Constant(ir.VectorType(ir.FloatType(), count), ir.Undefined)
+                for lane in range(count):
+                    value = builder.insert_element(value, arguments[2], ir.IntType(32)(lane))
+            builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=4)
+            return context.get_dummy_value()
+
+        return numba.void(numba.int64, numba.int64, numba.float32), generate
+
+    return intrinsic(store)
+
+
+store, fill = _storer(1), _storer(FILL)
+
+
+@intrinsic
+def prefetch(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, flag = builder.inttoptr(arguments[0], cgutils.voidptr_t), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [pointer, flag(0), flag(2), flag(1)])  # To be read, from the second cache, as data.
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64), generate
+
+
+def _half_by_arithmetic(bits: Any) -> Any:
+    size, sign = np.uint32(bits & 0x7FFF), np.uint32(bits & 0x8000) << 16
+    wide = (size << 13) + ((224 if size >= 0x7C00 else 112) << 23)
+    return float_of(sign | (wide if size >= 0x400 else bits_of(np.float32(size) * np.float32(2.0**-24))))
+
+
+def _converts_halves(context: Any) -> bool:
+    """Where the processor cannot, LLVM would call a library that is not there."""
+    triple, _, features = context.codegen().magic_tuple()
+    return not triple.startswith("x86") or "+f16c" in features
+
+
+@intrinsic
+def half(typing_context: Any, bits: Any) -> Any:
+    """The float32 value of a float16's bits. It is exact even if the engine has the processor flush subnormals."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if not _converts_halves(context):
+            return context.compile_internal(builder, _half_by_arithmetic, signature, arguments)
+        return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
+
+    return numba.float32(numba.uint16), generate
+
+
+@intrinsic
+def keyed_e4m3(typing_context: Any, codes: Any, scales: Any, keys: Any, next_keys: Any, steps: Any) -> Any:
+    """The sum of key * bits(code * scale + 0) over finite E4M3 codes, and whether this processor could make it.
+
+    LLVM's own vectors for such a loop are half as wide, since it sizes them for the 64-bit sums.
+    """
+    kind = numba.types.Tuple((numba.uint64, numba.boolean))
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        shorts, floats = ir.VectorType(ir.IntType(16), E4M3_STEP), ir.VectorType(ir.FloatType(), E4M3_STEP)
+        pairs = ir.VectorType(ir.IntType(64), E4M3_STEP // 2)
+
+        def every(vector: Any, value: float) -> Any:
+            return vector([value] * vector.count)
+
+        def load(vector: Any, argument: int, index: Any) -> Any:
+            first = builder.inttoptr(arguments[argument], vector.as_pointer())
+            return builder.load(builder.gep(first, [index]), align=1)
+
+        total, low = cgutils.alloca_once_value(builder, every(pairs, 0)), every(pairs, 0xFFFFFFFF)
+        if can := _converts_halves(context):
+            with cgutils.for_range(builder, arguments[4]) as loop:
+                moved = builder.sext(load(ir.VectorType(ir.IntType(8), E4M3_STEP), 0, loop.index), shorts)
+                moved = builder.and_(builder.shl(moved, every(shorts, 7)), every(shorts, 0xBFFF))
+                values = builder.fpext(builder.bitcast(moved, ir.VectorType(ir.HalfType(), E4M3_STEP)), floats)
+                values = builder.fmul(builder.fmul(values, every(floats, 256.0)), load(floats, 1, loop.index))
+                bits = builder.bitcast(builder.fadd(values, every(floats, 0.0)), pairs)
+                even = builder.mul(builder.and_(bits, low), builder.and_(load(pairs, 2, loop.index), low))
+                odd = builder.mul(builder.lshr(bits, every(pairs, 32)), builder.and_(load(pairs, 3, loop.index), low))
+                builder.store(builder.add(builder.load(total), builder.add(even, odd)), total)
+        lanes = (builder.extract_element(builder.load(total), ir.IntType(32)(lane)) for lane in range(pairs.count))
+        return context.make_tuple(builder, kind, (functools.reduce(builder.add, lanes), ir.IntType(1)(can)))
+
+    return kind(*[numba.int64] * 5), generate
+
+
+@inline
+def load_float(address: Any, index: Any) -> Any:
+    return float_of(load32(address, index))

@@ -1,0 +1,1 @@
+"""Rewrites the wrong tensors of a live model, and no others."""

@@ -1,0 +1,1 @@
+"""What a rank notes while its engine loads weights."""

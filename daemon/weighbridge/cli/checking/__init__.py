@@ -1,0 +1,1 @@
+"""The commands that check an engine, and how their results are shown."""

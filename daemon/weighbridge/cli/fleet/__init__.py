@@ -1,0 +1,1 @@
+"""The commands that show the fleet, and keep it right."""

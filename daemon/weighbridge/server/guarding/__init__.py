@@ -1,0 +1,1 @@
+"""What the daemon does by itself: guards, quarantine and repair."""

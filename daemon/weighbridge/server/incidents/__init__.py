@@ -1,0 +1,1 @@
+"""What checks have shown of each engine: its standing, and the incidents that failures open."""
