@@ -1,12 +1,14 @@
 """What the checker's benchmarks share."""
 
+import operator
 import time
 
 import torch
 from torch import nn
 
-from tests.checker.quantisers import block_fp8, holder, normal
+from tests.checker.quantisers import block_fp8, holder
 
+RELATIONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 MIB = 1 << 20
 HIDDEN = 2048
 PROJECTIONS = {
@@ -20,7 +22,7 @@ PROJECTIONS = {
 
 def model_of(layers, tensors_of, shapes=PROJECTIONS, device="cpu"):
     """Every layer has memory of its own."""
-    templates = {name: tensors_of(normal(*shape).to(device)) for name, shape in shapes.items()}
+    templates = {name: tensors_of(torch.randn(shape, device=device) * 0.05) for name, shape in shapes.items()}
     templates |= {
         f"norm_{index}": {"weight": torch.ones(HIDDEN, dtype=torch.bfloat16, device=device)} for index in range(2)
     }
@@ -63,6 +65,13 @@ def in_block_fp8(weight):
     return dict(zip(("weight", "weight_scale_inv"), block_fp8(weight), strict=True))
 
 
+def in_mxfp4(weight):
+    """Random codes, since finding the nearest ones takes long and makes no difference to the time."""
+    rows, cols = weight.shape
+    codes = torch.randint(0, 256, (rows, cols // 2), dtype=torch.uint8, device=weight.device)
+    return {"weight": codes, "weight_scale": codes[:, : cols // 32] % 8 + 118}
+
+
 def show(figures):
     """Prints each figure beside its target, and returns whether all were met."""
     all_met = True
@@ -71,7 +80,7 @@ def show(figures):
             print(figure)
             continue
         name, value, unit, relation, target = figure
-        met = value >= target if relation == ">=" else value < target
+        met = RELATIONS[relation](value, target)
         all_met &= met
         shown = f"{value:.0f}" if value >= 100 else f"{value:.3g}"
         print(f"  {'ok  ' if met else 'MISS'} {name}: {shown}{unit} (target {relation} {target}{unit})")

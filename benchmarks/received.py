@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 
 from benchmarks.verify import MIB, Table, dense, mixture
-from weighbridge.checker.verify.surveying.ledger import Ledger
+from weighbridge.checker.verify.surveying.loads.ledger import Ledger
 
 ROUNDS = 3
 

@@ -14,10 +14,12 @@ import torch
 from torch import nn
 
 from benchmarks.verify import MIB, Table, dense, mixture, seconds
-from weighbridge.checker import WeightChecker, sealing
+from weighbridge.checker import Hints, WeightChecker, sealing
+from weighbridge.checker.model.seal import hooks
 from weighbridge.checker.model.seal.record import SEALS
+from weighbridge.checker.report import TARGET
 
-ROUNDS = 3
+ROUNDS = 5
 FP8 = torch.float8_e4m3fn
 
 
@@ -66,16 +68,33 @@ def requantise(model):
         quantise(module, name, getattr(module, name).float() * scales, power_of_two=True)
 
 
-def added_seconds(model, step):
+def around_all(model, step):
+    """The seconds that `sealing` adds."""
     seal = sealing(model)
     before = seconds(seal.__enter__)
     step(model)
     return before + seconds(lambda: seal.__exit__(None, None, None))
 
 
+def around_each(model, step):
+    """The seconds that an engine's plugin adds, which seals a module whenever the engine post-processes it."""
+    own = []
+
+    class Method:
+        def process_weights_after_loading(self, module):
+            own.append(seconds(lambda: step(module)))
+
+    modules = list(dict(matrices(model)))
+    for module in modules:
+        module.quant_method = Method()
+    hooks.follow(model, TARGET, Hints)
+    hooks.note_load(model)
+    return seconds(lambda: [one.quant_method.process_weights_after_loading(one) for one in modules]) - sum(own)
+
+
 def kept_bytes(model):
     seals = [SEALS[module] for module in model.modules() if module in SEALS]
-    assert not any(seal.faults for seal in seals)
+    assert len(seals) >= len(dict(matrices(model))) and not any(seal.faults for seal in seals)
     copies = (one.tensor for seal in seals for weight in seal.weights for one in weight.tensors.values())
     inputs = (one.sums for seal in seals for found in seal.inputs.values() for one in found)
     outputs = (array for seal in seals for one in seal.outputs.values() for array in (one.sums, one.probe))
@@ -85,9 +104,9 @@ def kept_bytes(model):
 def measure(table, name, model, step):
     """The compare is of the weights as they are loaded."""
     loaded = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-    checker, rounds = WeightChecker(model), []
+    checker, compares, added = WeightChecker(model), [], {around_all: [], around_each: []}
     size = checker.snapshot().bytes
-    for _ in range(ROUNDS):
+    for way in [*added] * ROUNDS:
         for module in model.modules():
             SEALS.pop(module, None)
             for leaf in list(module._parameters):
@@ -96,10 +115,13 @@ def measure(table, name, model, step):
             path, _, leaf = key.rpartition(".")
             put(model.get_submodule(path), leaf, tensor.clone())
         checker.snapshot()
-        rounds.append((seconds(checker.compare), added_seconds(model, step)))
-    compare, added = map(min, zip(*rounds, strict=True))
-    figure = f"{added / compare:.2f}x ({added * 1e3:.0f} ms, {compare * 1e3:.0f} ms)"
-    table.row(f"seal / compare, {name}, {size // MIB} MiB", figure, "<= 3x", added <= 3 * compare)
+        compares.append(seconds(checker.compare))
+        added[way].append(way(model, step))
+    compare = min(compares)
+    print(f"{name}, {size // MIB} MiB: a compare takes {compare * 1e3:.0f} ms")
+    for what, times in zip(("sealing()", "a plugin's seals"), added.values(), strict=True):
+        figure = f"{min(times) / compare:.2f}x ({min(times) * 1e3:.0f} ms)"
+        table.row(f"  {what} / compare", figure, "<= 3x", min(times) <= 3 * compare)
     kept = kept_bytes(model)
     table.row("  host memory that the seal keeps", f"{kept / 1024:.0f} KiB", "< 1%", kept < size / 100)
 
