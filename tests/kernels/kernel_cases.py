@@ -1,8 +1,11 @@
 """Pieces and weights that every kernel must get right. This imports only torch and the checker."""
 
+from unittest import mock
+
 import torch
 
 from weighbridge.checker import formats
+from weighbridge.checker.fingerprint import devices
 from weighbridge.checker.fingerprint.finite import limit_of
 from weighbridge.checker.fingerprint.tensors import Batch, Piece
 
@@ -98,3 +101,18 @@ def answers(device, **size):
     for place in counts:  # Of a count, only whether it is zero means anything.
         collected[place][:, -1] = collected[place][:, -1] != 0
     return [sums.tolist() for sums in collected]
+
+
+class DeviceBatch(Batch):
+    """Takes CPU tensors down the path of an accelerator's."""
+
+    def on_host(self, tensor):
+        return False
+
+
+def sums_by(kernel, pieces):
+    with mock.patch.object(devices, "kernel_for", lambda device: kernel):
+        batch = DeviceBatch()
+        for piece in pieces:
+            batch.add(piece)
+        return batch.collect()

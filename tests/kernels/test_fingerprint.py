@@ -13,11 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import weighbridge.checker
+from tests.kernels.kernel_cases import sums_by
 from weighbridge.checker import BadInput
 from weighbridge.checker.fingerprint import MASK, cpu, devices, keys, tensors
 from weighbridge.checker.fingerprint.arrays import array_band_sums, fingerprint_array
 from weighbridge.checker.fingerprint.devices import reference
-from weighbridge.checker.fingerprint.tensors import Batch, Piece, band_sums, fingerprint, fingerprint_shard
+from weighbridge.checker.fingerprint.tensors import Piece, band_sums, fingerprint, fingerprint_shard
 
 law = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
@@ -60,21 +61,6 @@ def by_definition(tensor, row=0, col=0):
         row_key = mix((row + i + 1) * 0x9E3779B97F4A7C15 & MASK) | 1
         total += row_key * column_key(col * halves + j) * (mix(word) if width == 8 else word)
     return total & MASK
-
-
-class DeviceBatch(Batch):
-    """Takes CPU tensors down the path of an accelerator's."""
-
-    def on_host(self, tensor):
-        return False
-
-
-def sums_by(kernel, pieces):
-    with mock.patch.object(devices, "kernel_for", lambda device: kernel):
-        batch = DeviceBatch()
-        for piece in pieces:
-            batch.add(piece)
-        return batch.collect()
 
 
 def test_fingerprints_of_version_1_never_change():

@@ -15,6 +15,7 @@ from weighbridge.checker.fingerprint.devices.mapped import is_unmapped
 from weighbridge.checker.fingerprint.devices.reads import BitsRead, Read
 from weighbridge.checker.fingerprint.differences import Window
 from weighbridge.checker.fingerprint.spec import Spec
+from weighbridge.checker.fingerprint.threads import ALONE
 from weighbridge.checker.formats.rounding import Allowance, Tally, largest_in, may_be_beyond
 from weighbridge.checker.verify.reference import band_kernel
 
@@ -36,7 +37,7 @@ def prepare(device: torch.device) -> None:
 
 def _on_host(reads: Sequence[Read], out: torch.Tensor, base: int) -> None:
     sums, values = out.numpy().view(np.uint64), decoding.ValueWork()
-    cpu.Work([read.job.moved(base) for read in reads if isinstance(read, BitsRead)]).add_all(sums, 1)
+    cpu.Work([read.job.moved(base) for read in reads if isinstance(read, BitsRead)]).add_all(sums, ALONE)
     for read in reads:
         if not isinstance(read, BitsRead):
             values.add(read.coded, read.out - base)

@@ -10,6 +10,7 @@ from weighbridge.checker.errors import BadInput
 from weighbridge.checker.fingerprint.cpu import Work
 from weighbridge.checker.fingerprint.jobs import MAX_OFFSET, Job, check_offsets, count_bands, row_stride_of
 from weighbridge.checker.fingerprint.keys import Sums
+from weighbridge.checker.fingerprint.threads import Team
 
 
 def fingerprint_array(array: npt.NDArray[Any], row: int = 0, col: int = 0, *, threads: int = 1) -> int:
@@ -35,5 +36,5 @@ def array_band_sums(array: npt.NDArray[Any], band_rows: int, row: int = 0, col: 
     if array.size:
         strides = (0, (row_stride_of(array.shape[:-1], array.strides[:-1]) or 0) // width, array.strides[-1] // width)
         job = Job(array.ctypes.data, width, 1, rows, array.shape[-1], *strides, row, col, band_rows, len(sums), 0)
-        Work([job]).add_all(sums, threads)
+        Work([job]).add_all(sums, Team(threads))
     return sums

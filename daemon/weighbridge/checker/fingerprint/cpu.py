@@ -1,18 +1,32 @@
 """The numba kernel. It reads raw addresses, so one compiled function serves every dtype and layout."""
 
-from collections.abc import Sequence
+import ctypes
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numba import carray
 
-from weighbridge.checker.fingerprint import keys, threads
-from weighbridge.checker.fingerprint.intrinsics import inline, kernel, load8, load16, load32, load64
+from weighbridge.checker.fingerprint import keys
+from weighbridge.checker.fingerprint.intrinsics import (
+    fetch_and_add,
+    inline,
+    kernel,
+    load8,
+    load16,
+    load32,
+    load64,
+    native,
+    pointer_to,
+)
 from weighbridge.checker.fingerprint.jobs import Job, Table
 from weighbridge.checker.fingerprint.keys import Sums
+from weighbridge.checker.fingerprint.threads import ALONE, Team, idle, tasks_between_pauses
+from weighbridge.checker.pauses import pause_point
 
 TASK_BYTES = 8 << 20
-"""What a thread takes at a time."""
-TASKS_FOR_EACH, SMALLEST_TASK_BYTES = 4, 1 << 20
+"""The most that a thread takes at a time."""
+TASKS_FOR_EACH, SMALLEST_TASK_BYTES = 16, 1 << 20
 SPAN = 1 << 15
 """The most columns whose keys are at hand at once."""
 BLOCK = 256
@@ -150,15 +164,16 @@ def _reaches(address: Any, width: Any, rows: Any, cols: Any, row_stride: Any, co
 
 
 @kernel
-def _run(jobs: Any, ends: Any, low: Any, high: Any, first_keys: Any, out: Any) -> None:
+def _run(jobs: Any, ends: Any, low: Any, high: Any, first_keys: Any, out: Any, scratch: Any) -> None:
     """Adds up the bytes [low, high) of all jobs laid end to end, each cut into strips of SPAN columns.
 
     A row of a strip belongs to the call in whose range it starts.
     """
-    sums, later_keys = np.empty(BLOCK, u64), np.empty(SPAN, u32)
-    index = 0
-    while index < len(jobs) and ends[index] <= low:
-        index += 1
+    sums, later_keys = scratch
+    index, above = 0, len(jobs)
+    while index < above:
+        middle = (index + above) // 2
+        index, above = (middle + 1, above) if ends[middle] <= low else (index, middle)
     while index < len(jobs):
         job = jobs[index]
         address, width, matrices, rows, cols = job[0], job[1], job[2], job[3], job[4]
@@ -188,36 +203,64 @@ def _run(jobs: Any, ends: Any, low: Any, high: Any, first_keys: Any, out: Any) -
                 corner = address + (matrix * matrix_stride + top * row_stride + left * col_stride) * width
                 _sum_block(corner, width, height, count, row_stride, col_stride, table, sums)
                 if limit and _reaches(corner, width, height, count, row_stride, col_stride, limit):
-                    out[found + matrix] += u64(1)
+                    fetch_and_add(out, found + matrix, u64(1))
                 band = target + matrix * bands + (row + top) // band_rows - row // band_rows
-                room = band_rows - (row + top) % band_rows
+                room, total = band_rows - (row + top) % band_rows, u64(0)
                 for i in range(height):
-                    if room == 0:
-                        band, room = band + 1, band_rows
-                    out[band] += row_key(row + top + i) * sums[i]
+                    total += row_key(row + top + i) * sums[i]
                     room -= 1
+                    if room == 0 or i == height - 1:
+                        fetch_and_add(out, band, total)
+                        band, room, total = band + 1, band_rows, u64(0)
                 at += height
 
 
 FIRST_KEYS = keys.column_keys(0, 1 << 17)
+_KEYS_ADDRESS, _KEY_COUNT, _JOB_FIELDS = FIRST_KEYS.ctypes.data, len(FIRST_KEYS), len(Job._fields)
+# The integers that the threads of one reading share. Each thread advances the first two.
+_NEXT, _DONE, _STOP, _TASK, _JOBS, _JOB_COUNT, _ENDS, _KEYS, _OUT, _OUT_SIZE, _SHARED = range(11)
+
+
+@native
+def _take_tasks(address: Any) -> None:
+    shared = carray(address, _SHARED, np.int64)
+    jobs = carray(pointer_to(shared[_JOBS]), (shared[_JOB_COUNT], _JOB_FIELDS), np.int64)
+    ends = carray(pointer_to(shared[_ENDS]), shared[_JOB_COUNT], np.int64)
+    first_keys = carray(pointer_to(shared[_KEYS]), _KEY_COUNT, u32)
+    out = carray(pointer_to(shared[_OUT]), shared[_OUT_SIZE], u64)
+    scratch, size, stop = (np.empty(BLOCK, u64), np.empty(SPAN, u32)), shared[_TASK], shared[_STOP]
+    low = fetch_and_add(shared, _NEXT, size)
+    while low < stop:
+        high = min(low + size, stop)
+        _run(jobs, ends, low, high, first_keys, out, scratch)
+        fetch_and_add(shared, _DONE, high - low)
+        low = fetch_and_add(shared, _NEXT, size)
 
 
 class Work:
     """Jobs, ready to be read in any number of slices. The caller keeps their memory alive."""
 
     def __init__(self, jobs: Sequence[Job] | Table) -> None:
-        self._table = np.array(jobs, dtype=np.int64).reshape(len(jobs), len(Job._fields))
+        self._table = np.array(jobs, np.int64, order="C").reshape(len(jobs), _JOB_FIELDS)
         self._ends = np.cumsum(self._table[:, 1:5].prod(axis=1))
         self.bytes = int(self._ends[-1]) if len(jobs) else 0
 
-    def add(self, low: int, high: int, out: Sums) -> None:
-        _run(self._table, self._ends, low, high, FIRST_KEYS, out)
-
-    def add_all(self, out: Sums, thread_count: int) -> None:
+    def add(self, low: int, high: int, out: Sums, team: Team = ALONE, meanwhile: Callable[[], object] = idle) -> None:
+        """This thread calls `meanwhile` before it joins the others."""
+        assert out.dtype == u64 and out.flags.c_contiguous
+        high = min(high, self.bytes)
+        table, ends = self._table.ctypes.data, self._ends.ctypes.data
         # One module's weights make few whole tasks, and a thread would wait for the last.
-        size = min(TASK_BYTES, max(self.bytes // (TASKS_FOR_EACH * max(thread_count, 1)) + 1, SMALLEST_TASK_BYTES))
+        size = min(TASK_BYTES, max((high - low) // (TASKS_FOR_EACH * team.size), SMALLEST_TASK_BYTES))
+        facts = (low, low, high, size, table, len(self._table), ends, _KEYS_ADDRESS, out.ctypes.data, len(out))
+        shared = (ctypes.c_int64 * _SHARED)(*facts)
+        team.run(_take_tasks().ctypes, shared, -(-(high - low) // size), meanwhile)
+        if shared[_DONE] < high:  # A C function cannot raise.
+            raise MemoryError("there was no memory for the fingerprint kernel")
 
-        def add_task(sums: Sums, task: int) -> None:
-            self.add(task * size, (task + 1) * size, sums)
-
-        threads.add_up(-(-self.bytes // size), thread_count, out, add_task)
+    def add_all(self, out: Sums, team: Team, meanwhile: Callable[[], object] = idle) -> None:
+        """The check may pause while no thread is at work."""
+        step = TASK_BYTES * tasks_between_pauses(team.size)
+        for low in range(0, self.bytes or 1, step):
+            pause_point()
+            self.add(low, low + step, out, team, idle if low else meanwhile)

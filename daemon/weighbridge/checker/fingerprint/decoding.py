@@ -64,6 +64,15 @@ def _fetch_ahead(field: Any, first: Any, size: Any) -> None:
 
 
 @inline
+def fetch_codes(coded: Any, matrix: Any, row: Any, left: Any, count: Any) -> None:
+    """Some codes of a row that lies in one run, to arrive while another is worked on."""
+    bits = _get(coded, at.BITS)
+    first = _row_address(coded, matrix, row) + left * bits // 8
+    for offset in range(0, count * bits // 8, 64):
+        prefetch(first + offset)
+
+
+@inline
 def _e4m3(code: Any) -> Any:
     """A small float is a float16 with its bits moved. This one's NaNs come out as numbers."""
     return half(u16(u16(np.int8(code) << 7) & u16(0xBFFF))) * f32(256)

@@ -27,6 +27,12 @@ def matrices_that_reach(limit: int, tensor: torch.Tensor, *, stacked: bool = Fal
     return batch.collect()[place + 1][:, 0] != 0
 
 
+def non_finite_matrices(tensor: torch.Tensor, *, stacked: bool) -> npt.NDArray[np.bool_]:
+    """(matrices, 2): whether each has a value that is not finite, and whether it has a NaN."""
+    limits = limit_of(tensor.dtype), limit_of(tensor.dtype, only_nan=True)
+    return np.stack([matrices_that_reach(limit, tensor, stacked=stacked) for limit in limits], axis=1)
+
+
 def has_non_finite(tensor: torch.Tensor, *, is_scale: bool = False) -> bool:
     """`is_scale`: unsigned bytes are UE8M0."""
     limit = limit_of(torch.float8_e8m0fnu if is_scale and tensor.dtype is torch.uint8 else tensor.dtype)

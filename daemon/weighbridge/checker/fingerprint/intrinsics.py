@@ -22,13 +22,24 @@ _SOURCES = f"_{zlib.crc32(b''.join(Path(__file__).with_stem(name).read_bytes() f
 """It goes into each cached kernel's name. numba would miss a change to what a kernel takes from another file."""
 
 
-def kernel(function: Callable[..., Any], **options: Any) -> Any:
-    """Compiles on first use, and caches the result wherever numba finds a folder that it may write to."""
+def _cached(compiler: Callable[..., Any], function: Callable[..., Any], **options: Any) -> Any:
+    """Wherever numba finds a folder that it may write to."""
     function.__qualname__ += _SOURCES
     try:
-        return numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function)
+        return compiler(cache=True, error_model="numpy", **options)(function)
     except RuntimeError:
-        return numba.njit(nogil=True, error_model="numpy", **options)(function)
+        return compiler(error_model="numpy", **options)(function)
+
+
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
+    """Compiles on first use."""
+    return _cached(numba.njit, function, nogil=True, **options)
+
+
+def native(function: Callable[..., Any]) -> Callable[[], Any]:
+    """What it returns gives a C function of one address, for threads that have no Python. It compiles on first use."""
+    compiler = functools.partial(numba.cfunc, numba.void(numba.types.voidptr))
+    return functools.cache(lambda: _cached(compiler, function))
 
 
 def summing_kernel(function: Callable[..., Any]) -> Any:
@@ -54,6 +65,25 @@ def _loader(kind: Any) -> Any:
 
 
 load8, load16, load32, load64 = map(_loader, (numba.uint8, numba.uint16, numba.uint32, numba.uint64))
+
+
+@intrinsic
+def pointer_to(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return numba.types.voidptr(numba.int64), generate
+
+
+@intrinsic
+def fetch_and_add(typing_context: Any, array: Any, index: Any, value: Any) -> Any:
+    """Adds to an element in one step, though other threads do too. Returns what it was."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = context.make_array(array)(context, builder, arguments[0]).data
+        return builder.atomic_rmw("add", builder.gep(first, [arguments[1]]), arguments[2], "monotonic")
+
+    return array.dtype(array, numba.int64, array.dtype), generate
 
 
 def _bitcast(source: Any, target: Any) -> Any:

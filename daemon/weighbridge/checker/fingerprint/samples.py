@@ -8,7 +8,7 @@ import numpy.typing as npt
 import torch
 
 from weighbridge.checker.fingerprint.coded import Coded, Field
-from weighbridge.checker.fingerprint.decoding import SPAN, Decoder, aligned, decode, value_at, work_area
+from weighbridge.checker.fingerprint.decoding import SPAN, Decoder, aligned, decode, fetch_codes, value_at, work_area
 from weighbridge.checker.fingerprint.differences import room_at
 from weighbridge.checker.fingerprint.intrinsics import inline, kernel
 
@@ -61,6 +61,14 @@ def _span(step: Any, in_rows: Any) -> Any:
     return (whole, whole) if in_rows else (1, step)
 
 
+@inline
+def _decode(coded: Any, tables: Any, rows: Any, at: Any, in_rows: Any, left: Any, count: Any, work: Any) -> None:
+    """Sampled rows lie too far apart for the processor to foresee the next."""
+    if in_rows:
+        fetch_codes(coded, (at + 1) // len(rows), rows[(at + 1) % len(rows)], left, count)
+    decode(coded, tables, at // len(rows), rows[at % len(rows)], np.int64(-1), left, count, work)
+
+
 @kernel
 def _take(side: Any, limit: Any, buffer: Any, out: Any) -> Any:
     (coded, tables, rows, width, step, in_rows), work, largest = side, aligned(buffer), np.float32(0)
@@ -68,7 +76,7 @@ def _take(side: Any, limit: Any, buffer: Any, out: Any) -> Any:
     for at in range(len(out)):
         for left in range(0, width, stride):
             held = min(count, width - left)
-            decode(coded, tables, at // len(rows), rows[at % len(rows)], np.int64(-1), left, held, work)
+            _decode(coded, tables, rows, at, in_rows, left, held, work)
             for index in range(-(-held // step)):
                 out[at, left // step + index] = value = value_at(work, index * step)
                 largest = abs(value) if largest < abs(value) < limit else largest
@@ -83,7 +91,7 @@ def _hold(side: Any, limit: Any, buffer: Any, before: Any, rule: Any, wrong: Any
     for at in range(len(before)):
         for left in range(0, width, stride):
             held, first = min(count, width - left), left // step
-            decode(coded, tables, at // len(rows), rows[at % len(rows)], np.int64(-1), left, held, work)
+            _decode(coded, tables, rows, at, in_rows, left, held, work)
             for index in range(-(-held // step)):
                 expected, actual = before[at, first + index], value_at(work, index * step)
                 size = abs(expected)

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from weighbridge.checker.errors import BadInput
-from weighbridge.checker.fingerprint import MASK, devices
+from weighbridge.checker.fingerprint import MASK, devices, openmp
 from weighbridge.checker.fingerprint.coded import Coded
 from weighbridge.checker.fingerprint.cpu import Work
 from weighbridge.checker.fingerprint.decoding import ValueWork
@@ -18,6 +18,7 @@ from weighbridge.checker.fingerprint.devices.queue import DeviceQueue
 from weighbridge.checker.fingerprint.devices.reads import INTEGERS, BitsRead, ValuesRead
 from weighbridge.checker.fingerprint.jobs import MAX_OFFSET, Job, Table, check_offsets, count_bands, row_stride_of
 from weighbridge.checker.fingerprint.keys import Sums, column_keys, row_keys
+from weighbridge.checker.fingerprint.threads import idle
 from weighbridge.checker.pauses import paced, pause_point
 
 COPY_BYTES = 8 << 20
@@ -166,14 +167,17 @@ class Batch:
         for queue in self._queues.values():
             queue.launch()
 
-    def collect(self) -> list[Sums]:
-        """For each piece, an array of (matrices, bands)."""
+    def collect(self, meanwhile: Callable[[], object] = idle) -> list[Sums]:
+        """For each piece, an array of (matrices, bands). `meanwhile` is called once, as the reading begins."""
         self.launch()
         sums = np.zeros(self.size, np.uint64)
-        on_host: list[list[Job] | Table] = [self._jobs, *self._tables]
-        for jobs in on_host:
-            if len(jobs):
-                Work(jobs).add_all(sums, torch.get_num_threads())
+        if self._jobs:
+            Work(self._jobs).add_all(sums, openmp.team(), meanwhile)
+        else:
+            meanwhile()
+        for table in self._tables:
+            if len(table):
+                Work(table).add_all(sums, openmp.team())
         if self._values:
             self._values.add_all(sums, torch.get_num_threads())
         for start, part in itertools.chain(self._early, *(queue.collect() for queue in self._queues.values())):
@@ -225,7 +229,7 @@ class Batch:
             self._queue(tensor.device).add(BitsRead(job, tensor.detach()), at_once=temporary)
         elif temporary:
             sums = np.zeros(job.end - job.out, np.uint64)
-            Work([job.moved(job.out)]).add_all(sums, torch.get_num_threads())
+            Work([job.moved(job.out)]).add_all(sums, openmp.team())
             self._early.append((job.out, sums))
         else:
             self._jobs.append(job)

@@ -6,9 +6,10 @@ numba's own parallel layer would load a second OpenMP or TBB runtime into the en
 import itertools
 import os
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -34,34 +35,69 @@ _new_pool()
 os.register_at_fork(after_in_child=_new_pool)
 
 
-def share(tasks: int, threads: int, new_state: Callable[[], T], work: Callable[[T, int], object]) -> list[T]:
-    """Calls `work(state, task)` for every task, where each thread has a state of its own, and returns the states."""
-    queue = itertools.count()
-    stopped = False
-
-    def drain() -> T:
-        state = new_state()
-        while not stopped and (task := next(queue)) < tasks:
-            work(state, task)
-        return state
-
+@contextmanager
+def _helped(call: Callable[[], object], helpers: int) -> Iterator[None]:
+    """The pool's threads make the call meanwhile. One that has not begun by the end never does."""
     # A pool takes no work once the main thread has ended, and an engine on another thread may outlive that.
-    wanted = min(threads, tasks, MAX_THREADS) if threading.main_thread().is_alive() else 1
-    helpers: list[Future[T]] = []
+    wanted = min(helpers, MAX_THREADS - 1) if threading.main_thread().is_alive() else 0
+    futures: list[Future[object]] = []
     try:
-        helpers.extend(_pool.submit(drain) for _ in range(wanted - 1))
-        states = [drain()]
+        futures.extend(_pool.submit(call) for _ in range(wanted))
+        yield
     finally:
         # The kernels read raw addresses: none may outlive the caller's hold on the memory, even on an interrupt.
-        stopped = True
-        started = [helper for helper in helpers if not helper.cancel()]
-        others = [helper.result() for helper in started]
-    return states + others
+        started = [future for future in futures if not future.cancel()]
+        wait(started)
+    for future in started:
+        future.result()
+
+
+def share(tasks: int, threads: int, new_state: Callable[[], T], work: Callable[[T, int], object]) -> list[T]:
+    """Calls `work(state, task)` for every task, where each thread has a state of its own, and returns the states."""
+    queue, states = itertools.count(), []
+    stopped = False
+
+    def drain() -> None:
+        states.append(state := new_state())
+        while not stopped and (task := next(queue)) < tasks:
+            work(state, task)
+
+    with _helped(drain, min(threads, tasks) - 1):
+        try:
+            drain()
+        finally:
+            stopped = True
+    return states
+
+
+def idle() -> None:
+    """For a caller that has nothing else to do while threads read."""
+
+
+class Team:
+    """Threads that all call one C function, which takes tasks until none is left."""
+
+    def __init__(self, size: int) -> None:
+        self.size = max(size, 1)
+
+    def run(self, function: Callable[[Any], None], argument: Any, tasks: int, meanwhile: Callable[[], object]) -> None:
+        """This thread calls `meanwhile` before it joins the others."""
+        with _helped(lambda: function(argument), min(self.size, tasks) - 1):
+            meanwhile()
+            function(argument)
+
+
+ALONE = Team(1)
+
+
+def tasks_between_pauses(threads: int) -> int:
+    """Of a millisecond or two each."""
+    return max(threads, 1) * (TASKS_BETWEEN_PAUSES if is_sliced() else TASKS_BETWEEN_BEATS)
 
 
 def add_up(tasks: int, threads: int, out: Sums, work: Callable[[Sums, int], object]) -> None:
     """Has every task, of a millisecond or two, add to `out`. The check may pause while no thread is at work."""
-    step = max(threads, 1) * (TASKS_BETWEEN_PAUSES if is_sliced() else TASKS_BETWEEN_BEATS)
+    step = tasks_between_pauses(threads)
     for first in range(0, tasks, step):
         pause_point()
         _add_some(range(first, min(first + step, tasks)), threads, out, work)

@@ -1,0 +1,45 @@
+"""Lends the fingerprint kernel the threads that torch itself computes with.
+
+They spin for milliseconds after each of torch's ops, and would take the cores from any others. An engine on a CPU also
+binds each of them to a core, and a thread of ours would inherit the one core of the thread that started it.
+"""
+
+import ctypes
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from weighbridge.checker.fingerprint.threads import Team
+
+_runtime = ctypes.CDLL(torch._C.__file__)  # A symbol is also looked for in the libraries that this one needs.
+_usable = hasattr(_runtime, "GOMP_parallel_start")
+
+
+def _forked() -> None:
+    """The runtime would wait for ever for the parent's threads."""
+    global _usable
+    _usable = False
+
+
+os.register_at_fork(after_in_child=_forked)
+
+
+class _TorchTeam(Team):
+    def run(self, function: Callable[[Any], None], argument: Any, tasks: int, meanwhile: Callable[[], object]) -> None:
+        if tasks <= 1:
+            return super().run(function, argument, tasks, meanwhile)
+        # Always the whole team: the runtime ends the threads that a smaller one leaves out.
+        _runtime.GOMP_parallel_start(function, argument, self.size)
+        try:
+            meanwhile()
+            function(argument)
+        finally:
+            _runtime.GOMP_parallel_end()
+
+
+def team() -> Team:
+    """As many threads as torch uses: its own, where it has any that can be lent."""
+    size = torch.get_num_threads()
+    return _TorchTeam(size) if _usable and size > 1 else Team(size)
