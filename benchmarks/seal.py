@@ -104,9 +104,9 @@ def kept_bytes(model):
 def measure(table, name, model, step):
     """The compare is of the weights as they are loaded."""
     loaded = {key: tensor.clone() for key, tensor in model.state_dict().items()}
-    checker, compares, added = WeightChecker(model), [], {around_all: [], around_each: []}
+    checker, rounds = WeightChecker(model), {around_all: [], around_each: []}
     size = checker.snapshot().bytes
-    for way in [*added] * ROUNDS:
+    for way in [*rounds] * ROUNDS:
         for module in model.modules():
             SEALS.pop(module, None)
             for leaf in list(module._parameters):
@@ -115,13 +115,12 @@ def measure(table, name, model, step):
             path, _, leaf = key.rpartition(".")
             put(model.get_submodule(path), leaf, tensor.clone())
         checker.snapshot()
-        compares.append(seconds(checker.compare))
-        added[way].append(way(model, step))
-    compare = min(compares)
-    print(f"{name}, {size // MIB} MiB: a compare takes {compare * 1e3:.0f} ms")
-    for what, times in zip(("sealing()", "a plugin's seals"), added.values(), strict=True):
-        figure = f"{min(times) / compare:.2f}x ({min(times) * 1e3:.0f} ms)"
-        table.row(f"  {what} / compare", figure, "<= 3x", min(times) <= 3 * compare)
+        rounds[way].append((seconds(checker.compare), way(model, step)))
+    print(f"{name}, {size // MIB} MiB")
+    for what, times in zip(("sealing()", "a plugin's seals"), rounds.values(), strict=True):
+        compare, added = map(min, zip(*times, strict=True))
+        figure = f"{added / compare:.2f}x ({added * 1e3:.0f} ms, {compare * 1e3:.0f} ms)"
+        table.row(f"  {what} / compare", figure, "<= 3x", added <= 3 * compare)
     kept = kept_bytes(model)
     table.row("  host memory that the seal keeps", f"{kept / 1024:.0f} KiB", "< 1%", kept < size / 100)
 

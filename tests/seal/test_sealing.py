@@ -11,7 +11,7 @@ from tests.seal.helpers import assert_proved, causes, errors, flipped
 from tests.verify import engine
 from weighbridge.checker import BadInput, WeightChecker, sealing
 from weighbridge.checker.model.seal import passes, values
-from weighbridge.checker.verify import manifest_of_checkpoint
+from weighbridge.checker.verify import SurveyPlan, judge_replicas, manifest_of_checkpoint, survey
 
 FP8 = torch.float8_e4m3fn
 
@@ -286,10 +286,17 @@ def test_product_that_is_scratch_does_not_excuse_the_weight(manifest):
     assert ("0.weight", "changed") in errors(WeightChecker(model, scratch=["partial_sums"]).verify(other))
 
 
-@pytest.mark.parametrize("step", [shuffle, tile, quantise, quantise_and_shuffle])
-def test_nan_that_went_into_the_step_is_found_against_a_manifest_that_notes_none(step, manifest):
+def quantise_to_int8(layer):
+    scales = layer.weight.float().nan_to_num(0, 0, 0).abs().amax(1, keepdim=True) / 127
+    layer.weight = nn.Parameter((layer.weight / scales).round().to(torch.int8), requires_grad=False)
+    layer.weight_scale = nn.Parameter(scales, requires_grad=False)
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+@pytest.mark.parametrize("step", [shuffle, tile, quantise, quantise_and_shuffle, move_to_helper, quantise_to_int8])
+def test_nan_that_went_into_the_step_is_found_against_a_manifest_that_notes_none(step, value, manifest):
     model = make()
-    model[1].weight[300, 7] = torch.nan
+    model[1].weight[300, 7] = value
     reference = manifest(model)
     reference.flaws = None  # As in the first release's.
     with sealing(model):
@@ -298,3 +305,33 @@ def test_nan_that_went_into_the_step_is_found_against_a_manifest_that_notes_none
 
     report = WeightChecker(model).verify(reference)
     assert {(one.tensor[:8], one.cause.value) for one in report.findings} == {("1.weight", "non_finite")}
+
+
+def among_replicas(*models):
+    plan = SurveyPlan.make(None)
+    return judge_replicas({str(at): {0: survey(WeightChecker(one), plan)} for at, one in enumerate(models)}).values()
+
+
+def shuffle_as_words(layer):
+    layer.weight = nn.Parameter(layer.weight.view(torch.int32).roll(3, 0), requires_grad=False)
+
+
+def test_nan_that_a_step_hides_fails_all_replicas_until_an_update_mends_it():
+    models = make(), make()
+    for value, found in ((torch.nan, {("1.weight", "non_finite")}), (0.5, set())):
+        for model in models:
+            model[1].weight = make()[1].weight
+            model[1].weight[300, 7] = value
+            with sealing(model):
+                shuffle_as_words(model[1])
+        assert [(errors(report), report.ok) for report in among_replicas(*models)] == [(found, not found)] * 2
+
+
+@pytest.mark.parametrize(("value", "found"), [(-torch.inf, set()), (torch.nan, {("1.mask", "non_finite")})])
+def test_buffer_of_a_sealed_module_may_be_infinite(value, found):
+    models = make(), make()
+    for model in models:
+        model[1].register_buffer("mask", torch.full((8, 8), value).triu(1))
+        with sealing(model):
+            shuffle(model[1])
+    assert [(errors(report), report.ok) for report in among_replicas(*models)] == [(found, not found)] * 2

@@ -1,5 +1,6 @@
 """The contract of a quantised format: a weight is a stack of matrices, and each value is a code times a scale."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -85,18 +86,20 @@ def ceil_div(length: int, block: int) -> int:
     return -(-length // block)
 
 
-def _stem(codes: str) -> str:
-    return codes.removesuffix("_packed").removesuffix("_blocks")
+@functools.lru_cache(maxsize=1024)
+def _spellings(codes: str, roles: tuple[str, ...]) -> tuple[str, ...]:
+    names = [f"{codes.removesuffix('_packed').removesuffix('_blocks')}_{role}" for role in roles]
+    if codes.endswith(("qweight", "qdata")):
+        names += [codes.removesuffix("qweight").removesuffix("qdata") + role for role in roles]
+    return tuple(names)
 
 
 def sibling(codes: str, tensors: Mapping[str, object], *roles: str) -> str | None:
     """The name of the first of these companions that the codes have: `weight_scale` for `weight` and `scale`."""
-    names = [f"{_stem(codes)}_{role}" for role in roles]
-    if codes.endswith(("qweight", "qdata")):
-        names += [codes.removesuffix("qweight").removesuffix("qdata") + role for role in roles]
-    elif codes == "weight" and not any(f"weight_{role}" in tensors for role in _SCALE_ROLES):
+    names = _spellings(codes, roles)
+    if codes == "weight" and tensors.keys().isdisjoint(_spellings(codes, _SCALE_ROLES)):
         names += roles
-    return next((name for name in names if name in tensors), None)
+    return next(filter(tensors.__contains__, names), None)
 
 
 def scale_of(codes: str, tensors: Mapping[str, object]) -> str | None:

@@ -11,6 +11,7 @@ from weighbridge.checker.fingerprint.finite import limit_of
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.spec import ITEM_BYTES, Box, Spec, bands_of, matrix_of, spec_of
 from weighbridge.checker.fingerprint.tensors import Batch, Piece
+from weighbridge.checker.model.bands import Mask
 from weighbridge.checker.model.weights import LiveWeight, LocalTensor, Span, StoredLayout, Unmappable
 from weighbridge.checker.report import Cause
 
@@ -47,6 +48,8 @@ class Slice:
     """From a seal, which stands in for the view."""
     alternatives: Sums | None = None
     """With those: for each name, another whole sum that is as good."""
+    non_finite: Mask | None = None
+    """With those: what `non_finite_matrices` said, if it found anything."""
     by_rows: bool = False
     """It is read with a band for each row."""
 

@@ -135,8 +135,17 @@ class History:
         for new, old in zip(found, self._earlier.inputs[key], strict=True):
             covered = parts if new.part is None else (new.part,)
             slots = [all(Unit(key.weight, part, slot) in kept for part in covered) for slot in range(len(new.sums))]
-            sums = np.where(np.array(slots)[:, None], old.sums, new.sums)
-            yield replace(new, sums=sums, alternatives=new.sums.sum(axis=1, dtype=np.uint64) if any(slots) else None)
+            is_kept = np.array(slots)[:, None]
+            flaws = [
+                np.zeros((len(slots), 2), np.bool_) if one.non_finite is None else one.non_finite for one in (old, new)
+            ]
+            non_finite = np.where(is_kept, *flaws)
+            yield replace(
+                new,
+                sums=np.where(is_kept, old.sums, new.sums),
+                alternatives=new.sums.sum(axis=1, dtype=np.uint64) if any(slots) else None,
+                non_finite=non_finite if non_finite.any() else None,
+            )
 
     def _faults_of_written(self, seal: Seal) -> Iterator[Fault]:
         earlier = self._earlier

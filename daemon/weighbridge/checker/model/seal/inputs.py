@@ -1,11 +1,12 @@
 """Fingerprints a module's weights just before the step, in every way that a later reference may store them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
+from weighbridge.checker.fingerprint.finite import non_finite_matrices
 from weighbridge.checker.fingerprint.keys import Sums, row_shift
 from weighbridge.checker.fingerprint.tensors import Batch
 from weighbridge.checker.model.family import Family
@@ -58,13 +59,15 @@ def add_inputs(slices: Slices, batch: Batch) -> Callable[[], Inputs]:
     for item in slices:
         views.setdefault(item[0]._replace(corner=(0, item[0].corner[1])), []).append(item)
     firsts = [replace(sharers[0][2], by_rows=len(sharers) > 1) for sharers in views.values()]
-    sums = add_slices(firsts, batch)
-    return lambda: _inputs(zip(views.values(), firsts, sums(), strict=True))
+    suspects: set[int] = set()  # A step that packs floats into integers hides a NaN from every later reading.
+    sums = add_slices(firsts, batch, suspects)
+    return lambda: _inputs(zip(views.values(), firsts, sums(), strict=True), suspects)
 
 
-def _inputs(readings: Iterable[tuple[Slices, Slice, Sums]]) -> Inputs:
+def _inputs(readings: Iterable[tuple[Slices, Slice, Sums]], suspects: Container[int]) -> Inputs:
     inputs: dict[InputKey, tuple[Input, ...]] = {}
-    for sharers, first, sums in readings:
+    for at, (sharers, first, sums) in enumerate(readings):
+        non_finite = non_finite_matrices(first.view, stacked=first.stacked) if at in suspects else None
         for key, part, piece in sharers:
             if first.by_rows:
                 moved = piece.box[0] != first.box[0]
@@ -72,7 +75,7 @@ def _inputs(readings: Iterable[tuple[Slices, Slice, Sums]]) -> Inputs:
                 own = rows.in_bands_of(piece.band_rows, piece.box[0]).copy()
             else:
                 own = sums.copy()
-            inputs[key] = (*inputs.get(key, ()), Input(part, piece.band_rows, own))
+            inputs[key] = (*inputs.get(key, ()), Input(part, piece.band_rows, own, None, non_finite))
     return inputs
 
 

@@ -1,13 +1,12 @@
 """The fingerprints of a module's tensors just after the step, and the live bytes held against them."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import nn
 
-from weighbridge.checker.fingerprint.finite import limit_of
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.tensors import Batch, as_bits, unreadable
 from weighbridge.checker.hints import Hints
@@ -54,6 +53,10 @@ def probe(tensor: torch.Tensor) -> torch.Tensor:
     return bits.take(torch.arange(0, bits.numel(), step, device=bits.device))
 
 
+def probes_of(entries: Mapping[str, LiveTensor]) -> dict[str, torch.Tensor]:
+    return {name: probe(entry.tensor) for name, entry in entries.items()}
+
+
 @dataclass(frozen=True, slots=True)
 class Output:
     """One tensor."""
@@ -65,7 +68,9 @@ class Output:
     grid: Grid
     experts: tuple[int, ...]
     probe: torch.Tensor
-    sums: Sums = field(default_factory=lambda: np.zeros((0, 0), np.uint64))
+    sums: Sums
+    in_order: bool
+    """Its rows are still in the order of the weight's outputs."""
 
     @property
     def bytes(self) -> int:
@@ -83,31 +88,37 @@ class Output:
     def labels(self, bands: Mask) -> set[str]:
         """The fused parts that these bands lie in. Empty if the layout does not show that."""
         starts = self.grid.edges()[:-1][bands]
-        return {label for label, start, stop in self.grid.parts if ((start <= starts) & (starts < stop)).any()}
+        parts = self.grid.parts if self.in_order else ()
+        return {label for label, start, stop in parts if ((start <= starts) & (starts < stop)).any()}
 
 
 def outputs_of(entries: Mapping[str, LiveTensor], hints: Hints) -> dict[str, Output]:
     batch = Batch()
     outputs = add_outputs(entries, {}, hints, batch)
     batch.collect()
-    return outputs()
+    return outputs(probes_of(entries), ())
 
 
 def add_outputs(
-    entries: Mapping[str, LiveTensor], plain: Mapping[str, LiveWeight], hints: Hints, batch: Batch
-) -> Callable[[], dict[str, Output]]:
-    """`plain` has the weight of each tensor whose rows are still in the order of the weight's outputs."""
+    entries: Mapping[str, LiveTensor], weights: Mapping[str, LiveWeight], hints: Hints, batch: Batch
+) -> Callable[[Mapping[str, torch.Tensor], Container[str]], dict[str, Output]]:
+    """A tensor among `weights` is cut at the parts of its own.
+
+    What it returns takes the tensors' probes, and those of them that are in order, once the batch is collected.
+    """
     pending = {}
     for attribute, entry in entries.items():
-        tensor, weight, experts = entry.tensor, plain.get(attribute), experts_of(entry, hints)
+        tensor, weight, experts = entry.tensor, weights.get(attribute), experts_of(entry, hints)
         turned = _is_turned(tensor, bool(experts), weight.outputs if weight else 0)
         view = tensor.mT if turned else tensor
         has_rows = weight is not None and view.dim() - bool(experts) in (1, 2) and (view.dim() > 2 or not experts)
         parts = weight.rows(view.shape[bool(experts)]) if weight and has_rows else ()
         grid = Grid.over(view, bool(experts), parts)
-        output = Output(tensor.dtype, tensor.shape, turned, grid, experts, probe(tensor).cpu())
-        pending[attribute] = output, output.add(batch, tensor)
-    return lambda: {name: replace(one, sums=join(batch.collected, at).copy()) for name, (one, at) in pending.items()}
+        pending[attribute] = (tensor.dtype, tensor.shape, turned, grid, experts), add_tensor(batch, grid, view)
+    return lambda probes, in_order: {
+        name: Output(*form, probes[name].cpu(), join(batch.collected, places).copy(), name in in_order)
+        for name, (form, places) in pending.items()
+    }
 
 
 def _is_turned(tensor: torch.Tensor, stacked: bool, outputs: int) -> bool:
@@ -134,14 +145,12 @@ class Reading:
     _limit: int = 0
 
     @classmethod
-    def begin(
-        cls, output: Output, entry: LiveTensor | None, hints: Hints, batch: Batch, scan: bool = False
-    ) -> "Reading":
+    def begin(cls, output: Output, entry: LiveTensor | None, hints: Hints, batch: Batch, limit: int = 0) -> "Reading":
+        """With a `limit` from `finite`, it is searched too."""
         if entry is None or not output.fits(entry.tensor):
             return cls(output, entry)
         experts = experts_of(entry, hints) if output.experts else ()
         experts = experts if len(experts) == len(output.experts) else output.experts
-        limit = limit_of(output.dtype) if scan else 0
         return cls(output, entry, experts, _places=output.add(batch, entry.tensor, limit), _limit=limit)
 
     def finish(self, collected: list[Sums]) -> None:

@@ -1,8 +1,7 @@
 """The pass over some modules before the step, and the one after it. A module that cannot be sealed is left out."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 import torch
@@ -12,7 +11,8 @@ from weighbridge.checker.fingerprint.tensors import Batch
 from weighbridge.checker.gc_pause import collector_paused
 from weighbridge.checker.model.describe import Describer
 from weighbridge.checker.model.seal.record import SEALS, Loads
-from weighbridge.checker.model.seal.step import Step
+from weighbridge.checker.model.seal.step import Pending, Step
+from weighbridge.checker.pauses import at_once
 
 T = TypeVar("T")
 
@@ -27,9 +27,9 @@ def begin(
 ) -> dict[nn.Module, Step]:
     """`places` has each module's prefix and parent."""
 
-    def add(module: nn.Module, batch: Batch) -> Callable[[], Step]:
+    def add(module: nn.Module, batch: Batch) -> Pending[Step]:
         prefix, parent = places[module]
-        return Step(describer, prefix, module, parent, loads, batch).begun
+        return Step(describer, prefix, parent, loads).begin(module, batch)
 
     return _read_together({module: prefix for module, (prefix, _) in places.items()}, add)
 
@@ -44,28 +44,45 @@ def finish(steps: Mapping[nn.Module, Step | None]) -> None:
 
 
 def _read_together(
-    prefixes: Mapping[nn.Module, str], add: Callable[[nn.Module, Batch], Callable[[], T]]
+    prefixes: Mapping[nn.Module, str], add: Callable[[nn.Module, Batch], Pending[T]]
 ) -> dict[nn.Module, T]:
-    """`add` puts a module's reads into the batch, and returns what makes the result from their sums."""
+    """`add` puts a module's reads into the batch."""
     results, modules = {}, list(prefixes)[::-1]
+    pending: dict[nn.Module, Pending[T]] = {}
+
+    def meanwhile() -> None:
+        with at_once():  # Other threads are reading weights.
+            for module in list(pending):
+                with _Logged([prefixes[module]]):
+                    (own := pending.pop(module)).meanwhile()
+                    pending[module] = own
+
     with torch.no_grad(), collector_paused():
         while modules:
             batch, pending = Batch(), {}
             while modules and batch.size < MOST_SUMS:
                 module = modules.pop()
-                with _logged([prefixes[module]]):
+                with _Logged([prefixes[module]]):
                     pending[module] = add(module, batch)
-            with _logged(prefixes[module] for module in pending):
-                batch.collect()
-                for module, result in pending.items():
-                    with _logged([prefixes[module]]):
-                        results[module] = result()
+            with _Logged(prefixes[module] for module in pending):
+                batch.collect(meanwhile)
+                for module, own in pending.items():
+                    with _Logged([prefixes[module]]):
+                        results[module] = own.result()
     return results
 
 
-@contextmanager
-def _logged(prefixes: Iterable[str]) -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        _log.exception("Weighbridge could not seal %s", ", ".join(one.rstrip(".") or "the model" for one in prefixes))
+class _Logged:
+    """Logs and swallows whatever goes wrong with these modules."""
+
+    def __init__(self, prefixes: Iterable[str]) -> None:
+        self._prefixes = prefixes
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            names = ", ".join(one.rstrip(".") or "the model" for one in self._prefixes)
+            _log.error("Weighbridge could not seal %s", names, exc_info=error)
+        return isinstance(error, Exception)

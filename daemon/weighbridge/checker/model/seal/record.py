@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -69,6 +69,8 @@ class Input:
     sums: Sums
     alternatives: Sums | None = None
     """For each expert, the whole sum of a second input from which the step made the same outputs."""
+    non_finite: Mask | None = None
+    """If it held any such value: (experts, 2), whether each had one, and whether that was a NaN."""
 
     def in_bands_of(self, band_rows: int, first_row: int) -> Sums:
         """`band_rows` is a multiple of its own."""
@@ -119,6 +121,8 @@ class Seal:
     """Why its inputs may differ from a reference although nothing is wrong."""
     derived: Mapping[str, Output] = field(default_factory=dict)
     """The parent module's tensors that followed from this module's inputs, as MLA's `w_kc` does."""
+    buffers: frozenset[str] = frozenset()
+    """Those of the weights' tensors that were no parameters."""
 
     @property
     def updated(self) -> bool:
@@ -137,15 +141,7 @@ class Seal:
         return sum(output.bytes for output in self.outputs.values()) * MOST_COMPRESSION > before
 
     def owners(self, attribute: str) -> Iterator[tuple[int, str]]:
-        """The weights that a tensor is a part of, or was made from, and its leaf in each."""
-        named = [(at, leaf, own.name) for at, weight in enumerate(self.weights) for leaf, own in weight.tensors.items()]
-        exact = [(at, leaf) for at, leaf, name in named if name == attribute]
-        stem = attribute.replace(".", "_").partition("_")[0]
-        mains = [(at, leaf, name) for at, leaf, name in named if leaf == self.weights[at].main_leaf]
-        mains = [one for one in mains if one[1] in CODES] or mains
-        yield from exact or (
-            (at, leaf) for at, leaf, name in mains if len(mains) == 1 or name.partition("_")[0] == stem
-        )
+        return owners_among(self.weights, attribute)
 
     def units(self, attribute: str, differs: Mask | None = None) -> frozenset[Unit]:
         """Those in the bands that differ, or in all of the tensor."""
@@ -164,6 +160,17 @@ class Seal:
                     labels = output.labels(bands)
                     units.update(Unit(at, p, slot) for p in parts if not labels or weight.labels[p] in labels)
         return frozenset(units)
+
+
+def owners_among(weights: Sequence[LiveWeight], attribute: str) -> Iterator[tuple[int, str]]:
+    """The weights that a tensor is a part of, or was made from, and its leaf in each."""
+    named = [(at, leaf, own.name) for at, weight in enumerate(weights) for leaf, own in weight.tensors.items()]
+    if exact := [(at, leaf) for at, leaf, name in named if name == attribute]:
+        return iter(exact)
+    stem = attribute.replace(".", "_").partition("_")[0]
+    mains = [(at, leaf, name) for at, leaf, name in named if leaf == weights[at].main_leaf]
+    mains = [one for one in mains if one[1] in CODES] or mains
+    return ((at, leaf) for at, leaf, name in mains if len(mains) == 1 or name.partition("_")[0] == stem)
 
 
 # Kept with the modules and not with a checker, so that every checker in the process uses them.

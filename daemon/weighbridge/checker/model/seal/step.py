@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from weighbridge.checker.fingerprint.finite import has_non_finite
 from weighbridge.checker.fingerprint.tensors import Batch, as_bits
+from weighbridge.checker.fingerprint.threads import idle
 from weighbridge.checker.formats import numbers
 from weighbridge.checker.model import engines
 from weighbridge.checker.model.derived import derived_fault, source_module
@@ -19,32 +20,55 @@ from weighbridge.checker.model.padding import padding_faults
 from weighbridge.checker.model.seal import values
 from weighbridge.checker.model.seal.history import History
 from weighbridge.checker.model.seal.inputs import SMALL_SHARE, add_inputs, slices_of, without_memory
-from weighbridge.checker.model.seal.outputs import Output, add_outputs, outputs_of, own_tensors, probe
-from weighbridge.checker.model.seal.record import Fault, Loads, Seal, Unit, seal_of
+from weighbridge.checker.model.seal.outputs import Output, add_outputs, outputs_of, own_tensors, probe, probes_of
+from weighbridge.checker.model.seal.record import Fault, Loads, Seal, Unit, owners_among, seal_of
 from weighbridge.checker.model.walk.search import Kind, LiveTensor
 from weighbridge.checker.model.weights import LiveWeight, LocalTensor, Unmappable
 from weighbridge.checker.report import Cause
 
+T = TypeVar("T")
+
+
+class Pending(NamedTuple, Generic[T]):
+    """What is left to do for a module whose reads are in a batch."""
+
+    meanwhile: Callable[[], object]
+    """Needs no sums, and so is called while the batch is read."""
+    result: Callable[[], T]
+
 
 class Step:
-    """Made just before the step. Once `begun`, it keeps none of the module's memory, which the step may free."""
+    """Once it has begun, it keeps none of the module's memory, which the step may free."""
 
-    def __init__(
-        self, describer: Describer, prefix: str, module: nn.Module, parent: nn.Module | None, loads: Loads, batch: Batch
-    ) -> None:
+    def __init__(self, describer: Describer, prefix: str, parent: nn.Module | None, loads: Loads) -> None:
         self._describer, self.prefix, self._parent, self._loads = describer, prefix, parent, loads
+
+    def begin(self, module: nn.Module, batch: Batch) -> Pending["Step"]:
+        """Just before the step."""
         self._earlier = earlier = seal_of(module)
         self._made = earlier.products if earlier else frozenset()
         self._runs = earlier.runs + 1 if earlier else 1
-        live = own_tensors(module, describer.model, prefix)
-        self._forms = {name: (entry.tensor.dtype, entry.tensor.shape) for name, entry in live.items()}
-        self._probes = {name: probe(entry.tensor) for name, entry in live.items()}
-        self._history = History(earlier, live, self._probes, describer.hints) if earlier and earlier.outputs else None
+        live = own_tensors(module, self._describer.model, self.prefix)
+        self._probes: dict[str, torch.Tensor] = {}
+        self._history = None
+        if earlier and earlier.outputs:
+            self._probes = probes_of(live)
+            self._history = History(earlier, live, self._probes, self._describer.hints)
 
         weights = self._describe(module, {name for name in live if name not in self._made})
         for weight in weights:
             weight.kernel_layout = ""  # Flags say what the step is going to do.
-        self._read_inputs = add_inputs(slices_of(weights, describer.family), batch)
+        inputs = add_inputs(slices_of(weights, self._describer.family), batch)
+
+        def begun() -> Step:
+            self._inputs = inputs()
+            return self
+
+        return Pending(partial(self._look_before, module, live, weights), begun)
+
+    def _look_before(self, module: nn.Module, live: dict[str, LiveTensor], weights: list[LiveWeight]) -> None:
+        self._forms = {name: (entry.tensor.dtype, entry.tensor.shape) for name, entry in live.items()}
+        self._probes = self._probes or probes_of(live)
         self._samples = [values.sample(weight, self._runs) for weight in weights]
         self._faults = [Fault(cause, detail, name) for name, cause, detail in padding_faults(weights)]
         self._faults += [
@@ -54,54 +78,60 @@ class Step:
             if local.tensor.any()
         ]
         self._described = {local.name for weight in weights for local in (*weight.tensors.values(), *weight.zeros)}
+        self._buffers = frozenset(name for name, entry in live.items() if entry.kind is Kind.BUFFER)
         self._weights = list(map(without_memory, weights))
         self._derived = self._derived_now(module)
 
-    def begun(self) -> Self:
-        """Call it once the batch is collected."""
-        self._inputs = self._read_inputs()
-        del self._read_inputs
-        return self
-
-    def finish(self, module: nn.Module, batch: Batch) -> Callable[[], Seal]:
-        """`module` is the same one, or what the step put in its place. Collect the batch, then make the seal."""
+    def finish(self, module: nn.Module, batch: Batch) -> Pending[Seal]:
+        """Just after the step. `module` is the same one, or what the step put in its place."""
         live = own_tensors(module, self._describer.model, self.prefix)
         touched = {name for name in self._forms.keys() | live.keys() if not self._looks_the_same(name, live.get(name))}
         # A change that the probes miss is too sparse to be a layout, and is left for a direct comparison to find.
         changed = touched & self._described
         products = self._products(live, touched)
         if self._history and not touched and self._history.unwritten:
-            return partial(self._history.renewed, self._inputs, self._derived)
+            return Pending(idle, partial(self._history.renewed, self._inputs, self._derived))
 
-        now = self._describe(module, live.keys() - {one for one in products if "scale" not in one}) if changed else []
-        outcomes = [self._compare_values(at, now, changed) for at in range(len(self._weights))]
-        in_order = [
-            outcome.agreed or outcome.cause is not None or weight.tensors[weight.main_leaf].name not in changed
-            for weight, outcome in zip(self._weights, outcomes, strict=True)
-        ]
-        seal = Seal(
-            self._weights,
-            self._inputs,
-            {},
-            {name: self._forms[name] for name in self._described},
-            frozenset(changed),
-            frozenset(products),
-            all(outcome.agreed for outcome in outcomes) and (self._earlier is None or self._earlier.plain),
-            self._loads,
-            self._loads.count,
-            self._runs,
-            derived=self._derived,
-        )
-        if not changed and not products:
-            return partial(self._judged, replace(seal, inputs={}) if self._history is None else seal, live, outcomes)
-        sealed = {name: entry for name, entry in live.items() if name in self._described or name in products}
-        owners = {name: next(seal.owners(name), None) for name in sealed}
-        plain = {name: self._weights[owner[0]] for name, owner in owners.items() if owner and in_order[owner[0]]}
-        outputs = add_outputs(sealed, plain, self._describer.hints, batch)
-        return lambda: self._judged(replace(seal, outputs=outputs()), live, outcomes)
+        names = self._described | products if changed or products else ()
+        sealed = {name: entry for name, entry in live.items() if name in names}
+        owners = {name: owner[0] for name in sealed if (owner := next(owners_among(self._weights, name), None))}
+        weights = {name: self._weights[at] for name, at in owners.items()}
+        outputs = add_outputs(sealed, weights, self._describer.hints, batch)
+        outcomes: list[values.Outcome] = []
+        probes: dict[str, torch.Tensor] = {}
+
+        def look() -> None:
+            described = live.keys() - {one for one in products if "scale" not in one}
+            now = self._describe(module, described) if changed else []
+            outcomes.extend(self._compare_values(at, now, changed) for at in range(len(self._weights)))
+            probes.update(probes_of(sealed))
+
+        def seal() -> Seal:
+            in_order = [
+                outcome.agreed or outcome.cause is not None or weight.tensors[weight.main_leaf].name not in changed
+                for weight, outcome in zip(self._weights, outcomes, strict=True)
+            ]
+            made = Seal(
+                self._weights,
+                self._inputs if changed or products or self._history else {},
+                outputs(probes, {name for name, at in owners.items() if in_order[at]}),
+                {name: self._forms[name] for name in self._described},
+                frozenset(changed),
+                frozenset(products),
+                all(outcome.agreed for outcome in outcomes) and (self._earlier is None or self._earlier.plain),
+                self._loads,
+                self._loads.count,
+                self._runs,
+                derived=self._derived,
+                buffers=self._buffers,
+            )
+            return self._judged(made, live, outcomes)
+
+        return Pending(look, seal)
 
     def _judged(self, seal: Seal, live: dict[str, LiveTensor], outcomes: list[values.Outcome]) -> Seal:
-        seal = replace(seal, faults=tuple(self._own_faults(seal, live, outcomes)))
+        if faults := tuple(self._own_faults(seal, live, outcomes)):
+            seal = replace(seal, faults=faults)
         return self._history.continued(seal, [one.agreed for one in outcomes]) if self._history else seal
 
     def _describe(self, module: nn.Module, names: set[str]) -> list[LiveWeight]:

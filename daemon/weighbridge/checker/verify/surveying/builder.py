@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from weighbridge.checker.fingerprint.finite import non_finite_matrices
 from weighbridge.checker.fingerprint.spec import Box, Spec
 from weighbridge.checker.fingerprint.tensors import Batch
 from weighbridge.checker.model.slices import Slice, sums_of
@@ -113,8 +114,11 @@ class SurveyBuilder:
         place = self._again[0].rereading.add_to(batch, self._again[1]) if self._again else None
         read = sums_of(self._slices, suspects if scan else None, batch)
         for group, at in self._groups:
-            for name in non_finite_entries(group, self._slices[at]) if at in suspects else ():
-                self.report.findings.append(finding_on(name, Cause.NON_FINITE, NOT_FINITE, group.model))
+            if at in suspects:
+                piece = self._slices[at]
+                found = non_finite_matrices(piece.view, stacked=piece.stacked)
+                for name in non_finite_entries(piece, found, in_buffer=group.in_buffer):
+                    self.report.findings.append(finding_on(name, Cause.NON_FINITE, NOT_FINITE, group.model))
         bands, groups = [read[at] for _, at in self._groups], [group for group, _ in self._groups]
         flat = np.concatenate([np.zeros(0, np.uint64), *bands], axis=None)
         lengths = np.repeat([own.shape[1] for own in bands], [len(own) for own in bands]) if bands else np.zeros(0, int)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import nn
 
-from weighbridge.checker.fingerprint.finite import has_non_finite
+from weighbridge.checker.fingerprint.finite import has_non_finite, limit_of
 from weighbridge.checker.fingerprint.tensors import Batch
 from weighbridge.checker.model.seal.inputs import SMALL_BYTES
 from weighbridge.checker.model.seal.outputs import Reading, own_tensors
@@ -17,7 +17,7 @@ from weighbridge.checker.model.walk.search import LiveTensor
 from weighbridge.checker.model.weights import SHUFFLED, LiveWeight, StoredLayout, Unmappable
 from weighbridge.checker.report import Cause, Holding
 from weighbridge.checker.verify.surveying.builder import SurveyBuilder
-from weighbridge.checker.verify.surveying.finite import NOT_FINITE
+from weighbridge.checker.verify.surveying.finite import NOT_FINITE, non_finite_entries
 from weighbridge.checker.verify.surveying.lookup import NameLookup
 from weighbridge.checker.verify.surveying.matching.entries import entries_for, fitted, layout_in
 from weighbridge.checker.verify.surveying.matching.matcher import Matcher
@@ -91,7 +91,9 @@ class SealedModules:
                 entry = unlisted.get(name)
             # Kernels keep scales of one byte under an FP8 dtype that is not theirs.
             scan = self._scan and name in seal.forms and not ("scale" in name and output.dtype.itemsize == 1)
-            sealed.readings[name] = Reading.begin(output, entry, walk.hints, batch, scan)
+            may_be_infinite = name in seal.buffers or output.shape.numel() == 1
+            limit = limit_of(output.dtype, only_nan=may_be_infinite) if scan else 0
+            sealed.readings[name] = Reading.begin(output, entry, walk.hints, batch, limit)
         return sealed
 
     def layout_of(self, prefix: str) -> str | None:
@@ -210,10 +212,21 @@ class SealedModules:
             for leaf in plan.slices.keys() - unread:
                 root, name = self._walk.models[self._builder.model], sealed.prefix + weight.tensors[leaf].name
                 for piece in plan.slices[leaf]:
+                    if self._scan and piece.non_finite is not None and not sealed.seal.doubt:
+                        in_buffer = weight.tensors[leaf].name in sealed.seal.buffers
+                        self._report_hidden(non_finite_entries(piece, piece.non_finite, in_buffer=in_buffer))
                     if weight.rewrite and (arrived := as_it_arrived(root, name, piece)):
                         self._builder.add_slice(arrived, sealed.seal.doubt)
                     else:
                         self._builder.add_slice(piece, weight.doubt or plan.layout.doubt or sealed.seal.doubt)
+
+    def _report_hidden(self, names: Iterable[str]) -> None:
+        """Entries that were not finite before the step, unless its outputs have shown that."""
+        builder = self._builder
+        shown = {(one.model, one.tensor) for one in builder.report.findings if one.cause is Cause.NON_FINITE}
+        for name in names:
+            if (builder.model, name) not in shown:
+                builder.find(name, Cause.NON_FINITE, "it held a NaN or an infinity before post-processing")
 
     def _is_skipped(self, sealed: _Sealed, name: str) -> bool:
         """A tensor that the step removed lives on in what it made."""
@@ -270,7 +283,7 @@ def _recorded(seal: Seal, key: InputKey, piece: Slice) -> Slice:
     for found in () if piece.narrow else seal.inputs.get(key, ()):
         if piece.band_rows % found.band_rows == 0:
             sums = found.in_bands_of(piece.band_rows, piece.box[0])
-            return replace(piece, sums=sums, alternatives=found.alternatives)
+            return replace(piece, sums=sums, alternatives=found.alternatives, non_finite=found.non_finite)
     if piece.view.is_meta:
         raise Unmappable("the seal has no fingerprint of it in the reference's form")
     return piece
