@@ -15,6 +15,8 @@ from torch import nn
 from tests.checker.quantisers import block_fp8, holder, normal
 from tests.support.toy_engine import toy_model
 from weighbridge.agent import attach
+from weighbridge.agent.pacing.task import Task
+from weighbridge.checker.pauses import pause_point
 from weighbridge.client import WeighbridgeError
 
 pytestmark = pytest.mark.slow
@@ -252,3 +254,25 @@ def test_a_watchs_budget_bounds_the_slices_of_its_verify(served, client, name, t
     with client.watch(name, budget_ms=1e-6, timeout=120) as stream:
         assert engine.run(lambda: next(stream)).report.bytes_checked
     assert engine.slices > 20
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_what_a_check_keeps_is_collected_slice_by_slice_unless_the_program_has_stopped_the_collector(enabled):
+    young = []
+
+    def work():
+        kept = []
+        for _ in range(3):
+            kept.append([[] for _ in range(30_000)])
+            pause_point()
+            young.append(len(gc.get_objects(0)) + len(gc.get_objects(1)))
+
+    (gc.enable if enabled else gc.disable)()
+    try:
+        task = Task(work)
+        while not task.outcome.done():
+            task.run(0.0, 0.0)
+        task.outcome.result()
+    finally:
+        gc.enable()
+    assert max(young) < 10_000 if enabled else young[-1] > 90_000

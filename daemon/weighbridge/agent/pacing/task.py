@@ -5,6 +5,7 @@ the work reads a file.
 """
 
 import contextvars
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,9 @@ from weighbridge.checker.pauses import SLICER, Interrupted
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+MOST_YOUNG_OBJECTS = 10_000
+"""The collector is paused during a check. Left to go through all that it keeps, it would double the last pause."""
 
 
 class Task(Generic[T]):
@@ -36,6 +40,7 @@ class Task(Generic[T]):
         self._finish_launches = finish_launches
         self._changed = threading.Condition()
         self._has_turn = self._abandoned = False
+        self._collects = gc.isenabled()
         self.turns = 0
         self._aside_since: float | None = None
         self._errand: tuple[Callable[[], Any], Future[Any]] | None = None
@@ -105,6 +110,8 @@ class Task(Generic[T]):
     def _resume(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._has_turn or self._abandoned)
+        if self._collects and not self._abandoned and gc.get_count()[0] > MOST_YOUNG_OBJECTS:
+            gc.collect(1)
         self._last_point, self._longest_gap = time.monotonic(), 0.0
         if self._abandoned or not all(holds() for holds in self.guards):
             raise Interrupted

@@ -1,7 +1,6 @@
 """Lends the fingerprint kernel the threads that torch itself computes with.
 
-They spin for milliseconds after each of torch's ops, and would take the cores from any others. An engine on a CPU also
-binds each of them to a core, and a thread of ours would inherit the one core of the thread that started it.
+They spin for milliseconds after each of torch's ops, and would take the cores from any others.
 """
 
 import ctypes
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from weighbridge.checker.fingerprint.threads import Team
+from weighbridge.checker.pauses import is_sliced
 
 _runtime = ctypes.CDLL(torch._C.__file__)  # A symbol is also looked for in the libraries that this one needs.
 _usable = hasattr(_runtime, "GOMP_parallel_start")
@@ -42,4 +42,5 @@ class _TorchTeam(Team):
 def team() -> Team:
     """As many threads as torch uses: its own, where it has any that can be lent."""
     size = torch.get_num_threads()
-    return _TorchTeam(size) if _usable and size > 1 else Team(size)
+    # A check in slices has a thread of its own, for which the runtime would start a second team.
+    return _TorchTeam(size) if _usable and size > 1 and not is_sliced() else Team(size)
