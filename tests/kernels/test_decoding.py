@@ -180,3 +180,19 @@ def test_an_unsigned_byte_is_a_nan_only_in_a_scale():
 def test_a_lone_element_follows_from_its_fingerprint(dtype, value):
     tensor = torch.tensor([value], dtype=dtype)
     assert torch.equal(value_from(band_sums([Piece(tensor)])[0], dtype), tensor)
+
+
+@pytest.mark.parametrize("height", [1, 3])
+def test_rows_with_extreme_scales_or_a_nan_decode_as_in_torch_and_leave_their_neighbours_alone(height):
+    extremes = [0.0, -0.0, -1e-45, 1e-45, 2.0**-99, -(2.0**-101), 2.0**99, 2.0**121, math.inf, -0.37]
+    scales = torch.tensor([[0.37, other] for one in extremes for other in (one, 1.5)])
+    codes = torch.arange(256, dtype=torch.uint8).repeat(len(scales) * height, 1)
+    codes[codes & 0x7F == 0x7F] = 0x81
+    codes[1, 5] = codes[-2, 200] = 0x7F
+    codes[-4 * height : -3 * height, ::128] = 1  # Zero times infinity has a sign that depends on the processor.
+    codes = codes.view(FP8)
+    values = codes.float() * scales.repeat_interleave(height, 0).repeat_interleave(128, 1) + 0.0
+
+    batch = Batch()
+    place = batch.add_values(Coded((1, *codes.shape), Field(codes[None]), Field(scales[None], (height, 128))))
+    assert int(batch.collect()[place][0, 0]) == fingerprint(values)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -77,3 +78,21 @@ def test_caller_has_its_turn_though_there_is_nothing_to_read():
     calls = []
     batch_of([Piece(torch.empty(0, 4))]).collect(lambda: calls.append("once"))
     assert calls == ["once"]
+
+
+@pytest.mark.parametrize("team", [lambda: Team(3), openmp.team], ids=["the pool", "torch's threads"])
+def test_error_on_another_thread_reaches_the_caller(team, threads):
+    threads(3)
+    caller, failed = threading.get_ident(), threading.Event()
+
+    def work(state, task):
+        if threading.get_ident() == caller:
+            assert failed.wait(60)
+        else:
+            failed.set()
+            raise LookupError
+
+    with pytest.raises(LookupError):
+        team().share(10, list, work)
+    states = team().share(100, list, list.append)
+    assert sorted(task for state in states for task in state) == list(range(100))

@@ -41,7 +41,7 @@ def _on_host(reads: Sequence[Read], out: torch.Tensor, base: int) -> None:
     for read in reads:
         if not isinstance(read, BitsRead):
             values.add(read.coded, read.out - base)
-    values.add_all(sums, 1)
+    values.add_all(sums, ALONE)
 
 
 def _tallies() -> bool:

@@ -21,7 +21,7 @@ from weighbridge.checker.fingerprint.intrinsics import (
 )
 from weighbridge.checker.fingerprint.jobs import Job, Table
 from weighbridge.checker.fingerprint.keys import Sums
-from weighbridge.checker.fingerprint.threads import ALONE, Team, idle, tasks_between_pauses
+from weighbridge.checker.fingerprint.threads import ALONE, Team, idle
 from weighbridge.checker.pauses import pause_point
 
 TASK_BYTES = 8 << 20
@@ -260,7 +260,7 @@ class Work:
 
     def add_all(self, out: Sums, team: Team, meanwhile: Callable[[], object] = idle) -> None:
         """The check may pause while no thread is at work."""
-        step = TASK_BYTES * tasks_between_pauses(team.size)
+        step = TASK_BYTES * team.tasks_between_pauses
         for low in range(0, self.bytes or 1, step):
             pause_point()
             self.add(low, low + step, out, team, idle if low else meanwhile)

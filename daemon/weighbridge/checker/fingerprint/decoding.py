@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from weighbridge.checker.fingerprint import coded as at
-from weighbridge.checker.fingerprint import threads
 from weighbridge.checker.fingerprint.coded import Coded, Number
 from weighbridge.checker.fingerprint.cpu import fill_column_keys, peak8, row_key
 from weighbridge.checker.fingerprint.intrinsics import (
@@ -30,6 +29,7 @@ from weighbridge.checker.fingerprint.intrinsics import (
     store,
 )
 from weighbridge.checker.fingerprint.keys import Sums
+from weighbridge.checker.fingerprint.threads import Team
 
 TASK_VALUES = 1 << 22
 SPAN = 2048
@@ -168,23 +168,46 @@ def _spread(coded: Any, which: Any, tables: Any, matrix: Any, row: Any, left: An
                 if group >= first and group < first + groups:
                     store(out, j, load_float(grid, i64(group) - first))
         return
-    width = _get(field, at.BLOCK_COLS)
-    first = left // width
-    blocks = (left + count - 1) // width - first + 1
+    blocks = _read_blocks(coded, which, tables, matrix, row, left, count, work)
+    _fill_blocks(grid, blocks, _get(field, at.BLOCK_COLS), left, count, f32(1), out)
+
+
+@kernel
+def _read_blocks(coded: Any, which: Any, tables: Any, matrix: Any, row: Any, left: Any, count: Any, work: Any) -> Any:
+    """Leaves at `_GRID` the scale or the zero point of each block of these columns, and returns their number."""
+    field, grid = coded + 8 * which, work + _GRID
+    first = left // _get(field, at.BLOCK_COLS)
+    blocks = (left + count - 1) // _get(field, at.BLOCK_COLS) - first + 1
     _read(field, tables, matrix, row, first, blocks, grid)
     if which == at.SCALES and _get(coded, at.OUTER + at.ADDRESS):
-        _read(coded + 8 * at.OUTER, tables, matrix, row, i64(0), i64(1), out)
-        outer, divides = load_float(out, 0), _get(coded, at.DIVIDES)
+        _read(coded + 8 * at.OUTER, tables, matrix, row, i64(0), i64(1), work + _ORDER)
+        outer, divides = load_float(work + _ORDER, 0), _get(coded, at.DIVIDES)
         for block in range(blocks):
             store(grid, block, load_float(grid, block) / outer if divides else load_float(grid, block) * outer)
-    j, edge = 0, first * width - left
+    return blocks
+
+
+@kernel
+def _fill_blocks(grid: Any, blocks: Any, width: Any, left: Any, count: Any, factor: Any, out: Any) -> None:
+    j, edge = 0, -(left % width)
     for block in range(blocks):
         edge += width
-        stop, value = min(edge, count), load_float(grid, block)
+        stop, value = min(edge, count), load_float(grid, block) * factor
         while j < stop:  # What runs over is written again for the next block.
             fill(out, j, value)
             j += FILL
         j = stop
+
+
+@inline
+def _spread_for_e4m3(coded: Any, tables: Any, matrix: Any, row: Any, left: Any, count: Any, work: Any) -> Any:
+    """The scales as `keyed_e4m3` takes them. False if one is too large or too small for it."""
+    blocks, fit = _read_blocks(coded, i64(at.SCALES), tables, matrix, row, left, count, work), True
+    for block in range(blocks):
+        size = abs(load_float(work + _GRID, block))
+        fit &= (size < f32(2.0**100)) & ((size > f32(2.0**-100)) | (size == 0))
+    _fill_blocks(work + _GRID, blocks, _get(coded, at.SCALES + at.BLOCK_COLS), left, count, f32(256), work + SCALES)
+    return fit
 
 
 @inline
@@ -246,21 +269,25 @@ def _sum_values(coded: Any, tables: Any, rows: Any, cols: Any, start: Any, stop:
     work, agreeing = aligned(buffer), _get(coded, at.AGREEING_ROWS)
     keys = buffer[work + _KEYS - i64(buffer.ctypes.data) :][: 2 * _BUFFER].view(u32)
     is_e4m3 = _get(coded, at.NUMBER) == _E4M3 and _get(coded, at.COL_STEP) == 1
-    is_e4m3 = is_e4m3 and not _get(coded, at.ZEROS + at.ADDRESS)
+    is_e4m3 = is_e4m3 and not (_get(coded, at.ZEROS + at.ADDRESS) or _get(coded, at.GROUPS + at.ADDRESS))
     for left in range(0, cols, SPAN):
         count = min(SPAN, cols - left)
         fill_column_keys(keys, left, count)
         fill_column_keys(keys[_BUFFER // 4 :], left + 1, count)
         for matrix in range(start // rows, (stop - 1) // rows + 1):
-            top = max(0, start - matrix * rows)
+            top, are_spread = max(0, start - matrix * rows), False
             for row in range(top, min(rows, stop - matrix * rows)):
                 before, first = row - 1 if row > top else -1, _row_address(coded, matrix, row) + left
                 total, done = u64(0), False
                 if is_e4m3 and count % E4M3_STEP == 0:  # The usual codes never leave the registers.
-                    _fetch_ahead(coded, first, count)
-                    _decode_scales(coded, tables, matrix, row, before, left, count, work)
-                    total, done = keyed_e4m3(first, work + SCALES, work + _KEYS, work + _NEXT_KEYS, count // E4M3_STEP)
-                if not done or peak8(first, count, 1, 0, 0x7F) == 0x7F:
+                    is_new = _begins_block(coded, at.SCALES, row, before) or _begins_block(coded, at.OUTER, row, before)
+                    if is_new or not are_spread:
+                        are_spread = _spread_for_e4m3(coded, tables, matrix, row, left, count, work)
+                    steps, ahead = count // E4M3_STEP, first + 2 * _get(coded, at.ROW_STEP)
+                    total, done = keyed_e4m3(first, work + SCALES, work + _KEYS, work + _NEXT_KEYS, steps, ahead)
+                    done = are_spread = done and are_spread
+                    before = -1  # `decode` cannot use these scales, nor the next row those that it leaves.
+                if not done:
                     decode(coded, tables, matrix, row, before, left, count, work)
                     total = _keyed_sum(work, count)
                 out[2 * matrix] += row_key(row) * total
@@ -310,12 +337,12 @@ class ValueWork:
             self._room -= (stop - start) * cost
             self._tasks[-1].append((decoder, start, stop, out))
 
-    def add_all(self, out: Sums, thread_count: int) -> None:
+    def add_all(self, out: Sums, team: Team) -> None:
         def add_task(sums: Sums, task: int) -> None:
             for decoder, start, stop, place in self._tasks[task]:
                 _sum_values(*decoder.addresses, *decoder.coded.shape[1:], start, stop, work_area(), sums[place:])
 
-        threads.add_up(len(self._tasks), thread_count, out, add_task)
+        team.add_up(len(self._tasks), out, add_task)
 
 
 def work_area(count: int = 1) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from weighbridge.checker.fingerprint import threads
+from weighbridge.checker.fingerprint import openmp
 from weighbridge.checker.fingerprint.coded import Coded
 from weighbridge.checker.fingerprint.decoding import (
     CODES,
@@ -169,7 +169,7 @@ def largest(window: Window) -> float:
     def work(area: np.ndarray, task: int) -> None:
         found[task] = _largest(side, *tasks[task], area)
 
-    threads.share(len(tasks), torch.get_num_threads(), work_area, work)
+    openmp.team().share(len(tasks), work_area, work)
     return max(found)
 
 
@@ -187,5 +187,5 @@ def tally(expected: Window, actual: Window, rule: Sequence[float], *, in_full: b
     def work(area: np.ndarray, task: int) -> None:
         _tally(old, new, *tasks[task], numbers, in_full, area, sums[task])
 
-    threads.share(len(tasks), torch.get_num_threads(), lambda: work_area(2), work)
+    openmp.team().share(len(tasks), lambda: work_area(2), work)
     return [*sums[:, :TOTALS].sum(axis=0).tolist(), *sums[:, TOTALS:].max(axis=0).tolist()]

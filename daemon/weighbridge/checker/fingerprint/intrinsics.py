@@ -121,13 +121,17 @@ def _storer(count: int) -> Any:
 store, fill = _storer(1), _storer(FILL)
 
 
+def _prefetch(builder: Any, address: Any) -> None:
+    pointer, flag = builder.inttoptr(address, cgutils.voidptr_t), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [pointer, flag(0), flag(2), flag(1)])  # To be read, from the second cache, as data.
+
+
 @intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer, flag = builder.inttoptr(arguments[0], cgutils.voidptr_t), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [pointer, flag(0), flag(2), flag(1)])  # To be read, from the second cache, as data.
+        _prefetch(builder, arguments[0])
         return context.get_dummy_value()
 
     return numba.void(numba.int64), generate
@@ -158,9 +162,11 @@ def half(typing_context: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def keyed_e4m3(typing_context: Any, codes: Any, scales: Any, keys: Any, next_keys: Any, steps: Any) -> Any:
-    """The sum of key * bits(code * scale + 0) over finite E4M3 codes, and whether this processor could make it.
+def keyed_e4m3(typing_context: Any, codes: Any, scales: Any, keys: Any, next_keys: Any, steps: Any, ahead: Any) -> Any:
+    """The sum of key * bits(code * scale + 0) over E4M3 codes, and whether it is right.
 
+    It is not if a code is a NaN, or if this processor cannot make it. As many codes are fetched from `ahead` meanwhile.
+    `scales` are 256 times the true ones, and no product may underflow: the 0 may be added before it is rounded.
     LLVM's own vectors for such a loop are half as wide, since it sizes them for the 64-bit sums.
     """
     kind = numba.types.Tuple((numba.uint64, numba.boolean))
@@ -176,21 +182,34 @@ def keyed_e4m3(typing_context: Any, codes: Any, scales: Any, keys: Any, next_key
             first = builder.inttoptr(arguments[argument], vector.as_pointer())
             return builder.load(builder.gep(first, [index]), align=1)
 
-        total, low = cgutils.alloca_once_value(builder, every(pairs, 0)), every(pairs, 0xFFFFFFFF)
+        def larger(one: Any, other: Any) -> Any:
+            return builder.select(builder.icmp_unsigned(">", one, other), one, other)
+
+        def folded(vector: Any, join: Any) -> Any:
+            while (count := vector.type.count // 2) >= 1:
+                halves = (ir.VectorType(ir.IntType(32), count)(list(range(at, at + count))) for at in (0, count))
+                vector = join(*(builder.shuffle_vector(vector, vector, half) for half in halves))
+            return builder.extract_element(vector, ir.IntType(32)(0))
+
+        octets, low = ir.VectorType(ir.IntType(8), E4M3_STEP), every(pairs, 0xFFFFFFFF)
+        total, peak = (cgutils.alloca_once_value(builder, every(vector, 0)) for vector in (pairs, octets))
         if can := _converts_halves(context):
             with cgutils.for_range(builder, arguments[4]) as loop:
-                moved = builder.sext(load(ir.VectorType(ir.IntType(8), E4M3_STEP), 0, loop.index), shorts)
-                moved = builder.and_(builder.shl(moved, every(shorts, 7)), every(shorts, 0xBFFF))
+                _prefetch(builder, builder.add(arguments[5], builder.mul(loop.index, loop.index.type(E4M3_STEP))))
+                held = load(octets, 0, loop.index)
+                builder.store(larger(builder.load(peak), builder.and_(held, every(octets, 0x7F))), peak)
+                moved = builder.and_(builder.shl(builder.sext(held, shorts), every(shorts, 7)), every(shorts, 0xBFFF))
                 values = builder.fpext(builder.bitcast(moved, ir.VectorType(ir.HalfType(), E4M3_STEP)), floats)
-                values = builder.fmul(builder.fmul(values, every(floats, 256.0)), load(floats, 1, loop.index))
-                bits = builder.bitcast(builder.fadd(values, every(floats, 0.0)), pairs)
+                values = builder.fmul(values, load(floats, 1, loop.index), flags=["contract"])
+                bits = builder.bitcast(builder.fadd(values, every(floats, 0.0), flags=["contract"]), pairs)
                 even = builder.mul(builder.and_(bits, low), builder.and_(load(pairs, 2, loop.index), low))
                 odd = builder.mul(builder.lshr(bits, every(pairs, 32)), builder.and_(load(pairs, 3, loop.index), low))
                 builder.store(builder.add(builder.load(total), builder.add(even, odd)), total)
-        lanes = (builder.extract_element(builder.load(total), ir.IntType(32)(lane)) for lane in range(pairs.count))
-        return context.make_tuple(builder, kind, (functools.reduce(builder.add, lanes), ir.IntType(1)(can)))
+        is_finite = builder.icmp_unsigned("<", folded(builder.load(peak), larger), ir.IntType(8)(0x7F))
+        is_right = builder.and_(is_finite, ir.IntType(1)(can))
+        return context.make_tuple(builder, kind, (folded(builder.load(total), builder.add), is_right))
 
-    return kind(*[numba.int64] * 5), generate
+    return kind(*[numba.int64] * 6), generate
 
 
 @inline

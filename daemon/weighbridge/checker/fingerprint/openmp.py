@@ -1,20 +1,22 @@
-"""Lends the fingerprint kernel the threads that torch itself computes with.
+"""Lends the kernels the threads that torch itself computes with.
 
 They spin for milliseconds after each of torch's ops, and would take the cores from any others.
 """
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from weighbridge.checker.fingerprint.threads import Team
+from weighbridge.checker.fingerprint.threads import MAX_THREADS, Team
 from weighbridge.checker.pauses import is_sliced
 
 _runtime = ctypes.CDLL(torch._C.__file__)  # A symbol is also looked for in the libraries that this one needs.
 _usable = hasattr(_runtime, "GOMP_parallel_start")
+_Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 def _forked() -> None:
@@ -28,13 +30,35 @@ os.register_at_fork(after_in_child=_forked)
 
 class _TorchTeam(Team):
     def run(self, function: Callable[[Any], None], argument: Any, tasks: int, meanwhile: Callable[[], object]) -> None:
-        if tasks <= 1:
-            return super().run(function, argument, tasks, meanwhile)
-        # Always the whole team: the runtime ends the threads that a smaller one leaves out.
-        _runtime.GOMP_parallel_start(function, argument, self.size)
-        try:
+        with self._region(function, argument) if tasks > 1 else nullcontext():
             meanwhile()
             function(argument)
+
+    @contextmanager
+    def _helped(self, call: Callable[[], object], tasks: int) -> Iterator[None]:
+        if self.size > min(tasks, MAX_THREADS):  # Each of the team would queue for the GIL, with work or without.
+            with super()._helped(call, tasks):
+                yield
+            return
+        errors: list[BaseException] = []
+
+        def member(_: object) -> None:
+            try:
+                call()
+            except BaseException as error:
+                errors.append(error)
+
+        with self._region(_Member(member), None):
+            yield
+        if errors:
+            raise errors[0]
+
+    @contextmanager
+    def _region(self, function: Any, argument: Any) -> Iterator[None]:
+        """Always of the whole team: the runtime ends the threads that a smaller one leaves out."""
+        try:
+            _runtime.GOMP_parallel_start(function, argument, self.size)
+            yield
         finally:
             _runtime.GOMP_parallel_end()
 

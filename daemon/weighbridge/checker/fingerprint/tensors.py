@@ -179,7 +179,7 @@ class Batch:
             if len(table):
                 Work(table).add_all(sums, openmp.team())
         if self._values:
-            self._values.add_all(sums, torch.get_num_threads())
+            self._values.add_all(sums, openmp.team())
         for start, part in itertools.chain(self._early, *(queue.collect() for queue in self._queues.values())):
             sums[start : start + len(part)] += part
         self.collected = [

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from weighbridge.checker.errors import BadInput
-from weighbridge.checker.fingerprint import keys, threads
+from weighbridge.checker.fingerprint import keys, openmp
 from weighbridge.checker.fingerprint.spec import (
     FIRST_NON_FINITE,
     ITEM_BYTES,
@@ -19,6 +19,7 @@ from weighbridge.checker.fingerprint.spec import (
     stacks_experts,
 )
 from weighbridge.checker.fingerprint.tensors import as_bits, unreadable
+from weighbridge.checker.fingerprint.threads import ALONE
 from weighbridge.checker.model.slices import FLOATS, dtype_name
 from weighbridge.checker.model.weights import LocalTensor
 from weighbridge.checker.verify.reference.band_kernel import MAX_SIDE, add_bands, add_flaws
@@ -57,9 +58,9 @@ def _bands(spec: Spec, tensor: torch.Tensor, start: tuple[int, ...]) -> torch.Te
     if tensor.is_cpu or tensor.element_size() == 8:
         blocks = list(_blocks(tensor, start, spec.shape))
         # Casts and copies use torch's own threads.
-        each = threads.share(
+        team = openmp.team() if tensor.is_cpu and len(spec.dtypes) == 1 and tensor.is_contiguous() else ALONE
+        each = team.share(
             len(blocks),
-            torch.get_num_threads() if tensor.is_cpu and len(spec.dtypes) == 1 and tensor.is_contiguous() else 1,
             lambda: np.zeros(shape, np.uint64),
             lambda sums, number: _add_on_host(sums, spec, *blocks[number]),
         )
