@@ -19,7 +19,7 @@ from weighbridge.checker.fingerprint.devices.reads import INTEGERS, BitsRead, Va
 from weighbridge.checker.fingerprint.jobs import MAX_OFFSET, Job, Table, check_offsets, count_bands, row_stride_of
 from weighbridge.checker.fingerprint.keys import Sums, column_keys, row_keys
 from weighbridge.checker.fingerprint.threads import idle
-from weighbridge.checker.pauses import paced, pause_point
+from weighbridge.checker.pauses import is_sliced, paced, pause_point
 
 COPY_BYTES = 8 << 20
 """The most that is copied at once, for the rare layouts that the kernels cannot step through."""
@@ -169,15 +169,16 @@ class Batch:
 
     def collect(self, meanwhile: Callable[[], object] = idle) -> list[Sums]:
         """For each piece, an array of (matrices, bands). `meanwhile` is called once, as the reading begins."""
+        if is_sliced():  # It may pause, and the engine must not run while threads or a device read its weights.
+            meanwhile()
+            meanwhile = idle
         self.launch()
         sums = np.zeros(self.size, np.uint64)
-        if self._jobs:
-            Work(self._jobs).add_all(sums, openmp.team(), meanwhile)
-        else:
-            meanwhile()
-        for table in self._tables:
-            if len(table):
-                Work(table).add_all(sums, openmp.team())
+        on_host: list[list[Job] | Table] = [*self._tables, self._jobs]
+        for jobs in filter(len, on_host):
+            Work(jobs).add_all(sums, openmp.team(), meanwhile)
+            meanwhile = idle
+        meanwhile()
         if self._values:
             self._values.add_all(sums, openmp.team())
         for start, part in itertools.chain(self._early, *(queue.collect() for queue in self._queues.values())):

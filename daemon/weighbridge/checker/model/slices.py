@@ -70,19 +70,19 @@ class Slice:
             yield Piece(spread, self.box[0], self.box[2], band_rows, temporary=True)
 
 
-def sums_of(slices: Sequence[Slice], non_finite: set[int] | None = None, batch: Batch | None = None) -> list[Sums]:
-    """In one pass, with whatever else `batch` holds. No slice is made of a tensor that cannot be read.
-
-    `non_finite`, if given, gains the index of each slice that may hold a NaN or an infinity.
-    """
-    batch = batch or Batch()
-    sums = add_slices(slices, batch, non_finite)
+def sums_of(slices: Sequence[Slice]) -> list[Sums]:
+    """In one pass."""
+    batch = Batch()
+    sums = add_slices(slices, batch)
     batch.collect()
     return sums()
 
 
 def add_slices(slices: Sequence[Slice], batch: Batch, non_finite: set[int] | None = None) -> Callable[[], list[Sums]]:
-    """What it returns gives their sums, once the batch is collected."""
+    """What it returns gives their sums, once the batch is collected. No slice is made of a tensor that cannot be read.
+
+    `non_finite`, if given, then gains the index of each slice that may hold a NaN or an infinity.
+    """
     scanned, places = [], []
     for index, own in enumerate(slices):
         at = []

@@ -32,7 +32,7 @@ from weighbridge.checker.verify.surveying.matching.by_value import CheckpointRea
 from weighbridge.checker.verify.surveying.matching.entries import entries_for, layout_in
 from weighbridge.checker.verify.surveying.measuring import stored_rows
 from weighbridge.checker.verify.surveying.plan import SurveyPlan
-from weighbridge.checker.verify.surveying.rank import map_weights
+from weighbridge.checker.verify.surveying.rank import Unread
 
 Loader = Callable[[Iterable[tuple[str, torch.Tensor]], Sequence[nn.Module]], None]
 """Loads named checkpoint tensors into the target model, and post-processes the modules that they belong to."""
@@ -54,7 +54,7 @@ class CheckpointRepair:
         self._source, self._loader = CheckpointReader(plan.checkpoint), loader
         self._wrong = None if wrong is None else set(wrong)
         # Without the checkpoint, mapping compares no values.
-        mapped = map_weights(checker, replace(plan, checkpoint=None, scanned=False))
+        mapped = Unread(checker, replace(plan, checkpoint=None, scanned=False))
         self._walk = mapped.walk
         self.sizes: dict[str, int] = {}
         """By the engine's name of each tensor that is to be written."""

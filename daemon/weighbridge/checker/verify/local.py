@@ -8,6 +8,7 @@ from typing import Any
 
 from weighbridge.checker import envelope
 from weighbridge.checker.errors import BadInput
+from weighbridge.checker.gc_pause import collector_paused
 from weighbridge.checker.report import Report
 from weighbridge.checker.verify.judging.against_manifest import judge
 from weighbridge.checker.verify.judging.values import sizes_of, worth_measuring
@@ -18,6 +19,7 @@ from weighbridge.checker.verify.surveying.plan import SurveyPlan
 from weighbridge.checker.verify.surveying.rank import survey
 
 
+@collector_paused()
 def verify_local(
     checker: Any,
     path: str | Path | Checkpoint | Manifest,

@@ -12,7 +12,6 @@ from weighbridge.checker.gc_pause import collector_paused
 from weighbridge.checker.model.describe import Describer
 from weighbridge.checker.model.seal.record import SEALS, Loads
 from weighbridge.checker.model.seal.step import Pending, Step
-from weighbridge.checker.pauses import at_once
 
 T = TypeVar("T")
 
@@ -51,11 +50,10 @@ def _read_together(
     pending: dict[nn.Module, Pending[T]] = {}
 
     def meanwhile() -> None:
-        with at_once():  # Other threads are reading weights.
-            for module in list(pending):
-                with _Logged([prefixes[module]]):
-                    (own := pending.pop(module)).meanwhile()
-                    pending[module] = own
+        for module in list(pending):
+            with _Logged([prefixes[module]]):
+                (own := pending.pop(module)).meanwhile()
+                pending[module] = own
 
     with torch.no_grad(), collector_paused():
         while modules:

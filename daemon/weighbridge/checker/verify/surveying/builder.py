@@ -1,6 +1,6 @@
 """Collects what one rank finds, and fingerprints all its slices in one pass."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,8 @@ import torch
 from weighbridge.checker.fingerprint.finite import non_finite_matrices
 from weighbridge.checker.fingerprint.spec import Box, Spec
 from weighbridge.checker.fingerprint.tensors import Batch
-from weighbridge.checker.model.slices import Slice, sums_of
+from weighbridge.checker.fingerprint.threads import idle
+from weighbridge.checker.model.slices import Slice, add_slices
 from weighbridge.checker.model.walk.search import Key, LiveTensor
 from weighbridge.checker.report import Cause, Report, Unchecked
 from weighbridge.checker.verify.reference.manifest import marks_of
@@ -107,12 +108,14 @@ class SurveyBuilder:
         """Those of live memory."""
         return ((group, self._slices[at]) for group, at in self._groups if self._slices[at].sums is None)
 
-    def close(self, *, scan: bool = False) -> Survey:
-        """`scan`: look for values that are not finite."""
+    def close(self, *, scan: bool = False, meanwhile: Callable[[], object] = idle) -> Survey:
+        """`scan`: look for values that are not finite. `meanwhile` is as for `Batch.collect`, and adds no slice."""
         suspects: set[int] = set()
         batch = Batch()
         place = self._again[0].rereading.add_to(batch, self._again[1]) if self._again else None
-        read = sums_of(self._slices, suspects if scan else None, batch)
+        sums_of_slices = add_slices(self._slices, batch, suspects if scan else None)
+        batch.collect(meanwhile)
+        read = sums_of_slices()
         for group, at in self._groups:
             if at in suspects:
                 piece = self._slices[at]

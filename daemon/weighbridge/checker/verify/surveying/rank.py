@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -38,70 +38,82 @@ COMPUTED = "computed at run time, and in no checkpoint"
 OTHER_MODEL = "it belongs to a model that the reference does not describe"
 
 
-class Unread(NamedTuple):
-    """A survey before its slices are read."""
-
-    builder: SurveyBuilder
-    walk: Inventory
-    source: CheckpointReader
-    main: str
-    width: int
-    arithmetic: Arithmetic | None
-
-
 @collector_paused()
 def survey(checker: Any, plan: SurveyPlan) -> Survey:
     """Reads the models of a WeightChecker, and changes nothing. Run it on the engine's thread, between batches."""
-    builder, walk, source, main, width, arithmetic = map_weights(checker, plan)
+    mapped = Unread(checker, plan)
+    walk, main = mapped.walk, mapped.main
     with torch.no_grad():
         if plan.measure and plan.catalogue is not None:
-            sizes = measure(builder, source, plan.catalogue, set(plan.measure))
+            sizes = measure(mapped.builder, mapped.source, plan.catalogue, set(plan.measure))
             return replace(SurveyBuilder().close(), report=Report(list(sizes)))
-        result = builder.close(scan=not plan.scanned)
+        result = mapped.read()
 
     result.report.unchecked += walk.unchecked
     result.report.inconclusive_reasons += walk.gaps
-    result.width, result.spare_layers, result.skip = width, spare_layers(walk.models.get(main)), plan.skip
+    result.spare_layers, result.skip = spare_layers(walk.models.get(main)), plan.skip
     survey_adapters(result, walk, main)
     note_poison(result, checker.poison_in(walk), among_replicas=plan.catalogue is None)
-    result.arithmetic = arithmetic
     return result
 
 
-def map_weights(checker: Any, plan: SurveyPlan) -> Unread:
-    walk: Inventory = checker.walk()
-    walk.skip(Patterns(plan.skip))
-    buffers = {one.tensor.untyped_storage().data_ptr() for one in walk.entries if one.kind is Kind.BUFFER}
-    builder, source = SurveyBuilder(buffers), CheckpointReader(plan.checkpoint)
-    main = TARGET if TARGET in walk.models else next(iter(walk.models), TARGET)
-    target = walk.models.get(main)
-    place = walk.hints.placement
-    width = place.tp_size * place.pp_size
-    taken: set[int] = set()
-    copies = Copies(walk)
-    with torch.no_grad():
-        copies.learn()
-        arithmetic, tables = survey_arithmetic(builder, walk, plan, main)
-        for model, root in walk.models.items():
-            lookup = NameLookup(plan.catalogue, renaming_of(root), walk.describer(model).family)
-            naming: Callable[[str], str] | None = str
-            if is_adapter(model) and model != main:
-                naming = None
-            elif model != main and plan.catalogue is not None:
-                naming = draft_naming(root, target, lookup.find)
-            builder.model = model
-            if naming is not None:
-                lookup.renamed = naming
-                visit = Visit(builder, walk, root, lookup, source, scan=not plan.scanned)
-                is_usual = model == main and plan.scanned and not plan.measure and isinstance(root, nn.Module)
-                visit.run(notes_for(walk, model, plan.catalogue) if is_usual and plan.catalogue else None)
-                width, taken = max(width, visit.width), taken | visit.taken
-            for entry in paced(walk.entries):
-                if entry.model == model and id(entry) not in taken and id(entry) not in tables:
-                    _account_for(builder, entry, copies, described=naming is not None)
-            for entry, cause, detail in scale_faults((one for one in walk.entries if one.model == model), walk):
+class Unread:
+    """A survey before its slices are read."""
+
+    def __init__(self, checker: Any, plan: SurveyPlan) -> None:
+        self.walk: Inventory = checker.walk()
+        self._plan, walk = plan, self.walk
+        walk.skip(Patterns(plan.skip))
+        buffers = {one.tensor.untyped_storage().data_ptr() for one in walk.entries if one.kind is Kind.BUFFER}
+        self.builder, self.source = SurveyBuilder(buffers), CheckpointReader(plan.checkpoint)
+        self.main = TARGET if TARGET in walk.models else next(iter(walk.models), TARGET)
+        self._width = walk.hints.placement.tp_size * walk.hints.placement.pp_size
+        self._taken: set[int] = set()
+        self._arithmetic: Arithmetic | None = None
+        self._copies = Copies(walk)
+        with torch.no_grad():
+            self._copies.learn()
+            self._described = {model for model, root in walk.models.items() if self._map(model, root)}
+
+    def read(self) -> Survey:
+        result = self.builder.close(scan=not self._plan.scanned, meanwhile=self._survey_arithmetic)
+        builder, walk = self.builder, self.walk
+        for model in walk.models:
+            builder.model, entries = model, [entry for entry in walk.entries if entry.model == model]
+            for entry in paced(entries):
+                if id(entry) not in self._taken:
+                    _account_for(builder, entry, self._copies, described=model in self._described)
+            for entry, cause, detail in scale_faults(entries, walk):
                 builder.find(entry.name, cause, detail)
-    return Unread(builder, walk, source, main, width, arithmetic)
+        result.width, result.arithmetic = self._width, self._arithmetic
+        return result
+
+    def _map(self, model: str, root: Any) -> bool:
+        """False if the reference does not describe the model."""
+        walk, plan, main = self.walk, self._plan, self.main
+        lookup = NameLookup(plan.catalogue, renaming_of(root), walk.describer(model).family)
+        naming: Callable[[str], str] | None = str
+        if is_adapter(model) and model != main:
+            naming = None
+        elif model != main and plan.catalogue is not None:
+            naming = draft_naming(root, walk.models.get(main), lookup.find)
+        if naming is None:
+            return False
+        self.builder.model, lookup.renamed = model, naming
+        visit = Visit(self.builder, walk, root, lookup, self.source, scan=not plan.scanned)
+        is_usual = model == main and plan.scanned and not plan.measure and isinstance(root, nn.Module)
+        visit.run(notes_for(walk, model, plan.catalogue) if is_usual and plan.catalogue else None)
+        self._width = max(self._width, visit.width)
+        self._taken |= visit.taken
+        return True
+
+    def _survey_arithmetic(self) -> None:
+        """Its findings go first: a wrong config may be the cause of the others."""
+        findings = self.builder.report.findings
+        others, findings[:] = findings[:], []
+        self._arithmetic, tables = survey_arithmetic(self.builder, self.walk, self._plan, self.main)
+        findings += others
+        self._taken |= tables
 
 
 def _account_for(builder: SurveyBuilder, entry: LiveTensor, copies: Copies, described: bool) -> None:
