@@ -90,6 +90,7 @@ def with_kv_scales(checkpoint, other):
 
     from weighbridge.agent.vllm.hooks import Rank
 
+    torch.cpu._is_avx512_supported = lambda: True  # vLLM asks for it with an FP8 cache, for kernels that do not run.
     options = {"compilation_config": {"custom_ops": ["none"]}, "max_model_len": 256, "kv_cache_memory_bytes": 64 << 20}
     llm = LLM(checkpoint, enforce_eager=True, kv_cache_dtype="fp8", **options)
     checker = Rank.latest.session.checker
