@@ -154,6 +154,9 @@ def main() -> None:
     try:
         arguments = _command_first(sys.argv[1:])
         expect_json(arguments)
+        if arguments and arguments[0] in ("estimate", "plan", "rollout"):
+            # These multiply no large matrices, and NumPy's import would start a thread that spins for each core.
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         build_app(*arguments[:1])(arguments, prog_name="weighbridge")
     except SystemExit as ending:
         status = ending.code or 0
