@@ -55,21 +55,25 @@ def _row_address(field: Any, matrix: Any, row: Any) -> Any:
 
 
 @inline
+def _fetch(first: Any, size: Any) -> None:
+    """No address can make it fault."""
+    for offset in range(0, size, 64):
+        prefetch(first + offset)
+
+
+@inline
 def _fetch_ahead(field: Any, first: Any, size: Any) -> None:
-    """The same run of the next row, to arrive while this one is worked on. No address can make it fault."""
+    """The same run of the next row, to arrive while this one is worked on."""
     step = _get(field, at.ROW_STEP)
     if step >= size:
-        for offset in range(0, size, 64):
-            prefetch(first + step + offset)
+        _fetch(first + step, size)
 
 
 @inline
 def fetch_codes(coded: Any, matrix: Any, row: Any, left: Any, count: Any) -> None:
     """Some codes of a row that lies in one run, to arrive while another is worked on."""
     bits = _get(coded, at.BITS)
-    first = _row_address(coded, matrix, row) + left * bits // 8
-    for offset in range(0, count * bits // 8, 64):
-        prefetch(first + offset)
+    _fetch(_row_address(coded, matrix, row) + left * bits // 8, count * bits // 8)
 
 
 @inline
