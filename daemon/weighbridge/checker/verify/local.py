@@ -19,7 +19,6 @@ from weighbridge.checker.verify.surveying.plan import SurveyPlan
 from weighbridge.checker.verify.surveying.rank import survey
 
 
-@collector_paused()
 def verify_local(
     checker: Any,
     path: str | Path | Checkpoint | Manifest,
@@ -39,6 +38,17 @@ def verify_local(
         manifest = manifest_of_checkpoint(checkpoint)
     plan = SurveyPlan.make(manifest, checkpoint.path if checkpoint else None, skip)
     named = {name: _adapter_manifest(source) for name, source in (adapters or {}).items()}
+    with collector_paused():  # Not before: reading a checkpoint can take minutes.
+        report = _verify(checker, manifest, plan, named, allow_unmapped)
+    # This process need not be rank 0 of anything.
+    report.findings = [replace(finding, rank=None) for finding in report.findings]
+    report.inconclusive_reasons = [reason.removeprefix("rank 0: ") for reason in report.inconclusive_reasons]
+    return report
+
+
+def _verify(
+    checker: Any, manifest: Manifest, plan: SurveyPlan, named: Mapping[str, Manifest], allow_unmapped: bool
+) -> Report:
     own = survey(checker, plan)
     loaded_from: dict[str, Manifest | str] = {}
     for adapter in own.adapters:
@@ -48,12 +58,9 @@ def verify_local(
             except BadInput as error:
                 loaded_from[adapter.name] = f"its folder cannot be used: {error}"
     report = judge(manifest, {0: own}, allow_unmapped=allow_unmapped, adapters=named, loaded_from=loaded_from)
-    if checkpoint and (wrong := worth_measuring(report.findings, manifest)):
+    if plan.checkpoint and (wrong := worth_measuring(report.findings, manifest)):
         sizes = sizes_of(report.findings, {0: survey(checker, replace(plan, measure=wrong))})
         report.findings = [replace(finding, **size) for finding, size in zip(report.findings, sizes, strict=True)]
-    # This process need not be rank 0 of anything.
-    report.findings = [replace(finding, rank=None) for finding in report.findings]
-    report.inconclusive_reasons = [reason.removeprefix("rank 0: ") for reason in report.inconclusive_reasons]
     return report
 
 

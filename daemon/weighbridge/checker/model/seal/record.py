@@ -122,7 +122,7 @@ class Seal:
     derived: Mapping[str, Output] = field(default_factory=dict)
     """The parent module's tensors that followed from this module's inputs, as MLA's `w_kc` does."""
     buffers: frozenset[str] = frozenset()
-    """Those of the weights' tensors that were no parameters."""
+    """The module's persistent buffers before the step. They may be infinite by design."""
 
     @property
     def updated(self) -> bool:
