@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch import nn
 from tests.seal.helpers import assert_proved, causes, errors, flipped
 from tests.verify import engine
 from weighbridge.checker import BadInput, WeightChecker, sealing
-from weighbridge.checker.model.seal import passes, values
+from weighbridge.checker.model.seal import history, passes, values
+from weighbridge.checker.model.seal.record import SEALS
 from weighbridge.checker.verify import SurveyPlan, judge_replicas, manifest_of_checkpoint, survey
 
 FP8 = torch.float8_e4m3fn
@@ -335,3 +337,14 @@ def test_buffer_of_a_sealed_module_may_be_infinite(value, found):
         with sealing(model):
             shuffle(model[1])
     assert [(errors(report), report.ok) for report in among_replicas(*models)] == [(found, not found)] * 2
+
+
+def test_hidden_nan_under_a_seal_in_doubt_is_inconclusive(manifest):
+    model = make()
+    model[1].weight[300, 7] = torch.nan
+    reference = manifest(model)
+    reference.flaws = None
+    with sealing(model):
+        shuffle_as_words(model[1])
+    SEALS[model[1]] = replace(SEALS[model[1]], doubt=history.PARTLY)
+    assert WeightChecker(model).verify(reference).verdict.name == "INCONCLUSIVE"

@@ -25,6 +25,8 @@ from weighbridge.checker.verify.surveying.matching.rewritten import as_it_arrive
 from weighbridge.checker.verify.surveying.matching.scales import SCALES
 from weighbridge.checker.verify.surveying.result import MOVED_EXPERTS, Basis
 
+_HIDDEN = "it held a NaN or an infinity before post-processing"
+
 
 @dataclass(slots=True)
 class _Sealed:
@@ -212,21 +214,24 @@ class SealedModules:
             for leaf in plan.slices.keys() - unread:
                 root, name = self._walk.models[self._builder.model], sealed.prefix + weight.tensors[leaf].name
                 for piece in plan.slices[leaf]:
-                    if self._scan and piece.non_finite is not None and not sealed.seal.doubt:
+                    if self._scan and piece.non_finite is not None:
                         in_buffer = weight.tensors[leaf].name in sealed.seal.buffers
-                        self._report_hidden(non_finite_entries(piece, piece.non_finite, in_buffer=in_buffer))
+                        names = non_finite_entries(piece, piece.non_finite, in_buffer=in_buffer)
+                        self._report_hidden(names, piece.spec.bytes, sealed.seal.doubt)
                     if weight.rewrite and (arrived := as_it_arrived(root, name, piece)):
                         self._builder.add_slice(arrived, sealed.seal.doubt)
                     else:
                         self._builder.add_slice(piece, weight.doubt or plan.layout.doubt or sealed.seal.doubt)
 
-    def _report_hidden(self, names: Iterable[str]) -> None:
+    def _report_hidden(self, names: Iterable[str], size: int, doubt: str) -> None:
         """Entries that were not finite before the step, unless its outputs have shown that."""
         builder = self._builder
         shown = {(one.model, one.tensor) for one in builder.report.findings if one.cause is Cause.NON_FINITE}
         for name in names:
-            if (builder.model, name) not in shown:
-                builder.find(name, Cause.NON_FINITE, "it held a NaN or an infinity before post-processing")
+            if doubt:  # The step may have been given packed bytes, which only look like a NaN.
+                builder.leave_unmapped(name, f"{_HIDDEN}, but {doubt}", size)
+            elif (builder.model, name) not in shown:
+                builder.find(name, Cause.NON_FINITE, _HIDDEN)
 
     def _is_skipped(self, sealed: _Sealed, name: str) -> bool:
         """A tensor that the step removed lives on in what it made."""
