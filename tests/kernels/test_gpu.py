@@ -62,7 +62,7 @@ def test_a_seals_samples_are_those_of_the_cpu(device):
     for weight, there in zip(*(kernel_cases.weights(one).values() for one in ("cpu", device)), strict=True):
         if weight.is_rounded_into:
             here, away = (samples.Lattice(one.coded(), np.array([0, 5]), 15) for one in (weight, there))
-            assert np.array_equal(samples.take(here, math.inf)[0], samples.take(away.gathered(), math.inf)[0])
+            assert np.array_equal(*(samples.take(one.points(), math.inf)[0] for one in (here, away.gathered())))
 
 
 def test_a_lone_nan_is_found_wherever_it_lies(device, as_accelerator):

@@ -23,7 +23,7 @@ def test_the_kernel_and_a_devices_gather_take_the_values_where_rows_and_columns_
     weight = WEIGHTS[name]
     expected = torch.cat([weight.values(at, 0, weight.rows)[ROWS, ::step] for at in range(weight.matrices)]).numpy()
     lattice = samples.Lattice(weight.coded(), ROWS, step)
-    for way in (lattice, lattice.gathered()):
+    for way in (lattice.points(), lattice.gathered().points()):
         values, largest = samples.take(way, math.inf)
         np.testing.assert_array_equal(values, expected)
         assert largest == np.abs(expected).max()
@@ -37,7 +37,7 @@ def test_departures_are_counted_by_kind_and_row(dtype, turned):
     values = values.mT.contiguous().mT if turned else values
     values[0, 1, 30] = -3e38
     lattice = samples.Lattice(Coded.plain(values), ROWS, 15)
-    before, largest = samples.take(lattice, 1e30)
+    before, largest = samples.take(lattice.points(), 1e30)
     assert largest < 10
 
     values[0, 1, 30] = 1  # A placeholder, which may become anything.
@@ -45,10 +45,10 @@ def test_departures_are_counted_by_kind_and_row(dtype, turned):
     values[0, 130, 2040] *= 2
     values[1, 1, 0], values[1, 1, 4095] = 0, math.nan
     values[1, 135, 4080:] *= -1  # The last run, which has two values.
-    *counts, rows = samples.departures(before, lattice, 1e30, EXACT)
+    *counts, rows = samples.departures(before, lattice.points(), 1e30, EXACT)
     assert (counts, rows.tolist()) == ([5, 1, 1, 1], [False, True, False, True, False, True])
 
 
 def test_rows_that_the_weight_lacks_are_refused():
     with pytest.raises(ValueError, match="too small"):
-        samples.take(samples.Lattice(Coded.plain(normal(1, 135, 8)), ROWS, 1), math.inf)
+        samples.Lattice(Coded.plain(normal(1, 135, 8)), ROWS, 1).points()

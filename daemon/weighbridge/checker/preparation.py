@@ -14,6 +14,7 @@ from weighbridge.checker.fingerprint.devices.known_answers import gives_known_an
 from weighbridge.checker.fingerprint.devices.mapped import is_unmapped
 from weighbridge.checker.fingerprint.devices.reads import BitsRead, Read
 from weighbridge.checker.fingerprint.differences import Window
+from weighbridge.checker.fingerprint.probes import probe
 from weighbridge.checker.fingerprint.spec import Spec
 from weighbridge.checker.fingerprint.threads import ALONE
 from weighbridge.checker.formats.rounding import Allowance, Tally, largest_in, may_be_beyond
@@ -56,11 +57,12 @@ def _tallies() -> bool:
 
 def _samples() -> bool:
     values = torch.arange(120.0, dtype=torch.float32, device="cpu").view(1, 3, 40)
-    lattice = samples.Lattice(Coded.plain(values), np.array([0, 2]), 15)
-    before, largest = samples.take(lattice, 100.0)
+    points = samples.Lattice(Coded.plain(values), np.array([0, 2]), 15).points()
+    before, largest = samples.take(points, 100.0)
     values[0, 2, 15::15] += 10
-    found = samples.departures(before, lattice, 100.0, Allowance().rule())
-    return (before.tolist(), largest, found[:4]) == ([[0, 15, 30], [80, 95, 110]], 95, (1, 1, 0, 0))
+    found = samples.departures(before, points, 100.0, Allowance().rule())
+    is_probed = probe(values).tobytes() == values.numpy().tobytes()
+    return is_probed and (before.tolist(), largest, found[:4]) == ([[0, 15, 30], [80, 95, 110]], 95, (1, 1, 0, 0))
 
 
 def _bands() -> bool:

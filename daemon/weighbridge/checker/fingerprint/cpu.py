@@ -1,6 +1,9 @@
 """The numba kernel. It reads raw addresses, so one compiled function serves every dtype and layout."""
 
 import ctypes
+import itertools
+import math
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +25,7 @@ from weighbridge.checker.fingerprint.intrinsics import (
 from weighbridge.checker.fingerprint.jobs import Job, Table
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.threads import ALONE, Team, idle
+from weighbridge.checker.fingerprint.vectors import ROW_BYTES, row_scanner
 from weighbridge.checker.pauses import pause_point
 
 TASK_BYTES = 8 << 20
@@ -32,7 +36,7 @@ SPAN = 1 << 15
 BLOCK = 256
 """Rows summed before their keys are applied."""
 SCANNED_BYTES = 256 << 10
-"""What is summed before it is scanned for non-finite values, while it is still in the cache."""
+"""Where one loop cannot do both: what is summed, and then scanned for non-finite values while it is in the cache."""
 
 u32, u64 = np.uint32, np.uint64
 
@@ -163,6 +167,22 @@ def _reaches(address: Any, width: Any, rows: Any, cols: Any, row_stride: Any, co
     return False
 
 
+_scan8, _scan16 = row_scanner(1), row_scanner(2)
+
+
+@kernel
+def _sum_and_scan(address: Any, width: Any, rows: Any, cols: Any, row_stride: Any, table: Any, sums: Any) -> Any:
+    """As `_sum_block`, for a multiple of four rows that a `row_scanner` takes. Returns their peak."""
+    quarter, peak = rows // 4, u64(0)
+    apart, size, keys = quarter * row_stride * width, cols * width, np.int64(table.ctypes.data)
+    for i in range(quarter):
+        first = address + i * row_stride * width
+        a, b, c, d, own = _scan16(first, apart, size, keys) if width == 2 else _scan8(first, apart, size, keys)
+        sums[i], sums[i + quarter], sums[i + 2 * quarter], sums[i + 3 * quarter] = a, b, c, d
+        peak = max(peak, own)
+    return peak
+
+
 @kernel
 def _run(jobs: Any, ends: Any, low: Any, high: Any, first_keys: Any, out: Any, scratch: Any) -> None:
     """Adds up the bytes [low, high) of all jobs laid end to end, each cut into strips of SPAN columns.
@@ -196,13 +216,20 @@ def _run(jobs: Any, ends: Any, low: Any, high: Any, first_keys: Any, out: Any, s
             else:
                 fill_column_keys(later_keys, col + left, count)
                 table = later_keys[0:]
-            most = min(BLOCK, max(4, SCANNED_BYTES // row_bytes)) if limit and col_stride == 1 else BLOCK
+            is_scanned = limit != 0 and col_stride == 1
+            at_once = is_scanned and width <= 2 and limit < 1 << (8 * width - 1) and row_bytes % ROW_BYTES == 0
+            most = min(BLOCK, max(4, SCANNED_BYTES // row_bytes)) if is_scanned and not at_once else BLOCK
             while at < stop:
                 matrix, top = at // rows, at % rows
                 height = min(most, rows - top, stop - at)
                 corner = address + (matrix * matrix_stride + top * row_stride + left * col_stride) * width
-                _sum_block(corner, width, height, count, row_stride, col_stride, table, sums)
-                if limit and _reaches(corner, width, height, count, row_stride, col_stride, limit):
+                if at_once and height >= 4:
+                    height -= height % 4
+                    reached = _sum_and_scan(corner, width, height, count, row_stride, table, sums) >= u64(limit)
+                else:
+                    _sum_block(corner, width, height, count, row_stride, col_stride, table, sums)
+                    reached = limit != 0 and _reaches(corner, width, height, count, row_stride, col_stride, limit)
+                if reached:
                     fetch_and_add(out, found + matrix, u64(1))
                 band = target + matrix * bands + (row + top) // band_rows - row // band_rows
                 room, total = band_rows - (row + top) % band_rows, u64(0)
@@ -240,20 +267,27 @@ def _take_tasks(address: Any) -> None:
 class Work:
     """Jobs, ready to be read in any number of slices. The caller keeps their memory alive."""
 
-    def __init__(self, jobs: Sequence[Job] | Table) -> None:
-        self._table = np.array(jobs, np.int64, order="C").reshape(len(jobs), _JOB_FIELDS)
-        self._ends = np.cumsum(self._table[:, 1:5].prod(axis=1))
-        self.bytes = int(self._ends[-1]) if len(jobs) else 0
+    def __init__(self, jobs: Sequence[tuple[int, ...]] | Table) -> None:
+        if isinstance(jobs, np.ndarray):
+            self._table = array("q", jobs.astype(np.int64, copy=False).tobytes())
+            self._ends = array("q", jobs[:, 1:5].prod(axis=1).cumsum().tobytes())
+        else:  # For the few jobs of one module, numpy would take longer to start than this takes.
+            self._table = array("q", itertools.chain(*jobs))
+            self._ends = array("q", itertools.accumulate([math.prod(job[1:5]) for job in jobs]))
+        self.bytes = self._ends[-1] if self._ends else 0
 
     def add(self, low: int, high: int, out: Sums, team: Team = ALONE, meanwhile: Callable[[], object] = idle) -> None:
         """This thread calls `meanwhile` before it joins the others."""
         assert out.dtype == u64 and out.flags.c_contiguous
         high = min(high, self.bytes)
-        table, ends = self._table.ctypes.data, self._ends.ctypes.data
+        if low >= high:
+            meanwhile()
+            return
+        (table, _), (ends, count) = self._table.buffer_info(), self._ends.buffer_info()
         # One module's weights make few whole tasks, and a thread would wait for the last.
         size = min(TASK_BYTES, max((high - low) // (TASKS_FOR_EACH * team.size), SMALLEST_TASK_BYTES))
-        facts = (low, low, high, size, table, len(self._table), ends, _KEYS_ADDRESS, out.ctypes.data, len(out))
-        shared = (ctypes.c_int64 * _SHARED)(*facts)
+        first = ctypes.addressof(ctypes.c_char.from_buffer(out.data))
+        shared = (ctypes.c_int64 * _SHARED)(low, low, high, size, table, count, ends, _KEYS_ADDRESS, first, len(out))
         team.run(_take_tasks().ctypes, shared, -(-(high - low) // size), meanwhile)
         if shared[_DONE] < high:  # A C function cannot raise.
             raise MemoryError("there was no memory for the fingerprint kernel")

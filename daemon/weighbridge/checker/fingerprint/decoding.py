@@ -4,6 +4,7 @@ Every argument is an integer or an address, since numba counts references to arr
 passed as `i64`, since it would compile a function anew for each.
 """
 
+from array import array
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,12 @@ from weighbridge.checker.fingerprint import coded as at
 from weighbridge.checker.fingerprint.coded import Coded, Number
 from weighbridge.checker.fingerprint.cpu import fill_column_keys, peak8, row_key
 from weighbridge.checker.fingerprint.intrinsics import (
-    E4M3_STEP,
     FILL,
     fill,
     float_of,
     half,
     inline,
     kernel,
-    keyed_e4m3,
     load8,
     load16,
     load32,
@@ -30,6 +29,7 @@ from weighbridge.checker.fingerprint.intrinsics import (
 )
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.threads import Team
+from weighbridge.checker.fingerprint.vectors import E4M3_STEP, keyed_e4m3
 
 TASK_VALUES = 1 << 22
 SPAN = 2048
@@ -55,25 +55,11 @@ def _row_address(field: Any, matrix: Any, row: Any) -> Any:
 
 
 @inline
-def _fetch(first: Any, size: Any) -> None:
-    """No address can make it fault."""
-    for offset in range(0, size, 64):
-        prefetch(first + offset)
-
-
-@inline
-def _fetch_ahead(field: Any, first: Any, size: Any) -> None:
-    """The same run of the next row, to arrive while this one is worked on."""
+def _fetch_ahead(field: Any, first: Any, size: Any, rows: Any) -> None:
+    """The same run of a later row, to arrive while this one is worked on. No address can make it fault."""
     step = _get(field, at.ROW_STEP)
-    if step >= size:
-        _fetch(first + step, size)
-
-
-@inline
-def fetch_codes(coded: Any, matrix: Any, row: Any, left: Any, count: Any) -> None:
-    """Some codes of a row that lies in one run, to arrive while another is worked on."""
-    bits = _get(coded, at.BITS)
-    _fetch(_row_address(coded, matrix, row) + left * bits // 8, count * bits // 8)
+    for offset in range(0, size if step >= size else 0, 64):
+        prefetch(first + rows * step + offset)
 
 
 @inline
@@ -129,7 +115,7 @@ def _read_run(first: Any, number: Any, bits: Any, table: Any, count: Any, out: A
 
 
 @kernel
-def _read(field: Any, tables: Any, matrix: Any, row: Any, left: Any, count: Any, out: Any) -> None:
+def _read(field: Any, tables: Any, matrix: Any, row: Any, left: Any, count: Any, out: Any, ahead: Any) -> None:
     """Columns [left, left + count) of the field's grid, at this row of the weight."""
     number, bits, step = _get(field, at.NUMBER), _get(field, at.BITS), _get(field, at.COL_STEP)
     row_shift, col_shift, table = _get(field, at.ROW_SHIFT), _get(field, at.COL_SHIFT), tables + 1024 * number
@@ -139,7 +125,7 @@ def _read(field: Any, tables: Any, matrix: Any, row: Any, left: Any, count: Any,
     interleaved = _get(field, at.INTERLEAVED)
     is_run = 8 * step == bits << col_shift and not (row_shift or interleaved or left * bits % 8)
     if is_run:
-        _fetch_ahead(field, start + left * bits // 8, count * bits // 8)
+        _fetch_ahead(field, start + left * bits // 8, count * bits // 8, ahead)
         if _read_run(start + left * bits // 8, number, bits, table, count, out):
             return
     for j in range(count):
@@ -161,12 +147,12 @@ def _spread(coded: Any, which: Any, tables: Any, matrix: Any, row: Any, left: An
     """The scale or the zero point of each of these columns."""
     field, grid, out = coded + 8 * which, work + _GRID, work + (SCALES if which == at.SCALES else _ZEROS)
     if _get(coded, at.GROUPS + at.ADDRESS):
-        _read(coded + 8 * at.GROUPS, tables, matrix, i64(0), left, count, work + _ORDER)
+        _read(coded + 8 * at.GROUPS, tables, matrix, i64(0), left, count, work + _ORDER, i64(1))
         for j in range(count):
             store(out, j, np.nan)
         for first in range(0, _get(coded, at.GROUP_COUNT), SPAN):
             groups = min(SPAN, _get(coded, at.GROUP_COUNT) - first)
-            _read(field, tables, matrix, row, first, groups, grid)
+            _read(field, tables, matrix, row, first, groups, grid, i64(1))
             for j in range(count):
                 group = load_float(work + _ORDER, j)
                 if group >= first and group < first + groups:
@@ -182,9 +168,9 @@ def _read_blocks(coded: Any, which: Any, tables: Any, matrix: Any, row: Any, lef
     field, grid = coded + 8 * which, work + _GRID
     first = left // _get(field, at.BLOCK_COLS)
     blocks = (left + count - 1) // _get(field, at.BLOCK_COLS) - first + 1
-    _read(field, tables, matrix, row, first, blocks, grid)
+    _read(field, tables, matrix, row, first, blocks, grid, i64(1))
     if which == at.SCALES and _get(coded, at.OUTER + at.ADDRESS):
-        _read(coded + 8 * at.OUTER, tables, matrix, row, i64(0), i64(1), work + _ORDER)
+        _read(coded + 8 * at.OUTER, tables, matrix, row, i64(0), i64(1), work + _ORDER, i64(1))
         outer, divides = load_float(work + _ORDER, 0), _get(coded, at.DIVIDES)
         for block in range(blocks):
             store(grid, block, load_float(grid, block) / outer if divides else load_float(grid, block) * outer)
@@ -232,9 +218,14 @@ def _decode_scales(
 
 
 @kernel
-def decode(coded: Any, tables: Any, matrix: Any, row: Any, before: Any, left: Any, count: Any, work: Any) -> None:
-    """`before`: the row whose same columns are in `work`, so that its scales may serve again, or else -1."""
-    _read(coded, tables, matrix, row, left, count, work + CODES)
+def decode(
+    coded: Any, tables: Any, matrix: Any, row: Any, before: Any, ahead: Any, left: Any, count: Any, work: Any
+) -> None:
+    """`before`: the row whose same columns are in `work`, so that its scales may serve again, or else -1.
+
+    `ahead`: how many rows further on the next call will be.
+    """
+    _read(coded, tables, matrix, row, left, count, work + CODES, ahead)
     _decode_scales(coded, tables, matrix, row, before, left, count, work)
     if _get(coded, at.ZEROS + at.ADDRESS):
         if _begins_block(coded, at.ZEROS, row, before):
@@ -292,7 +283,7 @@ def _sum_values(coded: Any, tables: Any, rows: Any, cols: Any, start: Any, stop:
                     done = are_spread = done and are_spread
                     before = -1  # `decode` cannot use these scales, nor the next row those that it leaves.
                 if not done:
-                    decode(coded, tables, matrix, row, before, left, count, work)
+                    decode(coded, tables, matrix, row, before, i64(1), left, count, work)
                     total = _keyed_sum(work, count)
                 out[2 * matrix] += row_key(row) * total
                 if agreeing:
@@ -304,7 +295,7 @@ def _disagrees(coded: Any, tables: Any, matrix: Any, row: Any, left: Any, count:
     """Whether the scales that `decode` has just read differ from those of the first row of their run."""
     width = _get(coded, at.SCALES + at.BLOCK_COLS)
     blocks, first = (left + count - 1) // width - left // width + 1, row - row % _get(coded, at.AGREEING_ROWS)
-    _read(coded + 8 * at.SCALES, tables, matrix, first, left // width, blocks, work + _ORDER)
+    _read(coded + 8 * at.SCALES, tables, matrix, first, left // width, blocks, work + _ORDER, i64(1))
     differences = u64(0)
     for block in range(blocks):
         differences |= load32(work + _GRID, block) ^ load32(work + _ORDER, block)
@@ -316,8 +307,8 @@ class Decoder:
 
     def __init__(self, coded: Coded) -> None:
         self.coded = coded.for_kernels()
-        self._integers = np.array(self.coded.integers(), np.int64)
-        self.addresses = self._integers.ctypes.data, at.TABLES.data_ptr()
+        self.integers = array("q", self.coded.integers())
+        self.addresses = self.integers.buffer_info()[0], at.TABLES.data_ptr()
 
 
 class ValueWork:

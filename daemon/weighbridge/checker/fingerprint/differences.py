@@ -123,7 +123,7 @@ def _tally_run(old: Any, new: Any, count: Any, rule: Any, out: Any) -> None:
 def _decode_row(side: Any, index: Any, is_first: Any, left: Any, count: Any, work: Any) -> None:
     coded, tables, matrix, top, step, corner = side
     row = top + index * step
-    decode(coded, tables, matrix, row, -1 if is_first else row - step, corner + left, count, work)
+    decode(coded, tables, matrix, row, -1 if is_first else row - step, step, corner + left, count, work)
 
 
 @kernel

@@ -14,10 +14,8 @@ from numba.extending import intrinsic
 
 FILL = 16
 """The floats that `fill` writes."""
-E4M3_STEP = 32
-"""The codes that `keyed_e4m3` takes at a time."""
 
-_SHARED = ("coded", "cpu", "decoding", "differences", "intrinsics", "keys")
+_SHARED = ("coded", "cpu", "decoding", "differences", "intrinsics", "keys", "vectors")
 _SOURCES = f"_{zlib.crc32(b''.join(Path(__file__).with_stem(name).read_bytes() for name in _SHARED)):x}"
 """It goes into each cached kernel's name. numba would miss a change to what a kernel takes from another file."""
 
@@ -121,7 +119,7 @@ def _storer(count: int) -> Any:
 store, fill = _storer(1), _storer(FILL)
 
 
-def _prefetch(builder: Any, address: Any) -> None:
+def emit_prefetch(builder: Any, address: Any) -> None:
     pointer, flag = builder.inttoptr(address, cgutils.voidptr_t), ir.IntType(32)
     kind = ir.FunctionType(ir.VoidType(), [pointer.type, flag, flag, flag])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
@@ -131,7 +129,7 @@ def _prefetch(builder: Any, address: Any) -> None:
 @intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        _prefetch(builder, arguments[0])
+        emit_prefetch(builder, arguments[0])
         return context.get_dummy_value()
 
     return numba.void(numba.int64), generate
@@ -143,7 +141,7 @@ def _half_by_arithmetic(bits: Any) -> Any:
     return float_of(sign | (wide if size >= 0x400 else bits_of(np.float32(size) * np.float32(2.0**-24))))
 
 
-def _converts_halves(context: Any) -> bool:
+def converts_halves(context: Any) -> bool:
     """Where the processor cannot, LLVM would call a library that is not there."""
     triple, _, features = context.codegen().magic_tuple()
     return not triple.startswith("x86") or "+f16c" in features
@@ -154,62 +152,11 @@ def half(typing_context: Any, bits: Any) -> Any:
     """The float32 value of a float16's bits. It is exact even if the engine has the processor flush subnormals."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        if not _converts_halves(context):
+        if not converts_halves(context):
             return context.compile_internal(builder, _half_by_arithmetic, signature, arguments)
         return builder.fpext(builder.bitcast(arguments[0], ir.HalfType()), ir.FloatType())
 
     return numba.float32(numba.uint16), generate
-
-
-@intrinsic
-def keyed_e4m3(typing_context: Any, codes: Any, scales: Any, keys: Any, next_keys: Any, steps: Any, ahead: Any) -> Any:
-    """The sum of key * bits(code * scale + 0) over E4M3 codes, and whether it is right.
-
-    It is not if a code is a NaN, or if this processor cannot make it. As many codes are fetched from `ahead` meanwhile.
-    `scales` are 256 times the true ones, and no product may underflow: the 0 may be added before it is rounded.
-    LLVM's own vectors for such a loop are half as wide, since it sizes them for the 64-bit sums.
-    """
-    kind = numba.types.Tuple((numba.uint64, numba.boolean))
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        shorts, floats = ir.VectorType(ir.IntType(16), E4M3_STEP), ir.VectorType(ir.FloatType(), E4M3_STEP)
-        pairs = ir.VectorType(ir.IntType(64), E4M3_STEP // 2)
-
-        def every(vector: Any, value: float) -> Any:
-            return vector([value] * vector.count)
-
-        def load(vector: Any, argument: int, index: Any) -> Any:
-            first = builder.inttoptr(arguments[argument], vector.as_pointer())
-            return builder.load(builder.gep(first, [index]), align=1)
-
-        def larger(one: Any, other: Any) -> Any:
-            return builder.select(builder.icmp_unsigned(">", one, other), one, other)
-
-        def folded(vector: Any, join: Any) -> Any:
-            while (count := vector.type.count // 2) >= 1:
-                halves = (ir.VectorType(ir.IntType(32), count)(list(range(at, at + count))) for at in (0, count))
-                vector = join(*(builder.shuffle_vector(vector, vector, half) for half in halves))
-            return builder.extract_element(vector, ir.IntType(32)(0))
-
-        octets, low = ir.VectorType(ir.IntType(8), E4M3_STEP), every(pairs, 0xFFFFFFFF)
-        total, peak = (cgutils.alloca_once_value(builder, every(vector, 0)) for vector in (pairs, octets))
-        if can := _converts_halves(context):
-            with cgutils.for_range(builder, arguments[4]) as loop:
-                _prefetch(builder, builder.add(arguments[5], builder.mul(loop.index, loop.index.type(E4M3_STEP))))
-                held = load(octets, 0, loop.index)
-                builder.store(larger(builder.load(peak), builder.and_(held, every(octets, 0x7F))), peak)
-                moved = builder.and_(builder.shl(builder.sext(held, shorts), every(shorts, 7)), every(shorts, 0xBFFF))
-                values = builder.fpext(builder.bitcast(moved, ir.VectorType(ir.HalfType(), E4M3_STEP)), floats)
-                values = builder.fmul(values, load(floats, 1, loop.index), flags=["contract"])
-                bits = builder.bitcast(builder.fadd(values, every(floats, 0.0), flags=["contract"]), pairs)
-                even = builder.mul(builder.and_(bits, low), builder.and_(load(pairs, 2, loop.index), low))
-                odd = builder.mul(builder.lshr(bits, every(pairs, 32)), builder.and_(load(pairs, 3, loop.index), low))
-                builder.store(builder.add(builder.load(total), builder.add(even, odd)), total)
-        is_finite = builder.icmp_unsigned("<", folded(builder.load(peak), larger), ir.IntType(8)(0x7F))
-        is_right = builder.and_(is_finite, ir.IntType(1)(can))
-        return context.make_tuple(builder, kind, (folded(builder.load(total), builder.add), is_right))
-
-    return kind(*[numba.int64] * 6), generate
 
 
 @inline

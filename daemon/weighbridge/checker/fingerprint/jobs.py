@@ -47,6 +47,12 @@ class Job(NamedTuple):
             return self.found + self.matrices
         return self.out + (self.matrices - 1) * self.bands + count_bands(self.row, self.rows, self.band_rows)
 
+    @property
+    def span(self) -> int:
+        """The bytes from its address to the end of its last element."""
+        steps = (self.matrices - 1) * self.matrix_stride + (self.rows - 1) * self.row_stride
+        return (steps + (self.cols - 1) * self.col_stride + 1) * self.width
+
     def moved(self, by: int) -> "Job":
         """The same, for sums that begin `by` places later."""
         return self._replace(out=self.out - by, found=self.found - by)

@@ -67,4 +67,5 @@ def team() -> Team:
     """As many threads as torch uses: its own, where it has any that can be lent."""
     size = torch.get_num_threads()
     # A check in slices has a thread of its own, for which the runtime would start a second team.
-    return _TorchTeam(size) if _usable and size > 1 and not is_sliced() else Team(size)
+    is_free = _usable and size > 1 and not is_sliced() and not _runtime.omp_in_parallel()
+    return _TorchTeam(size) if is_free else Team(size)

@@ -1,19 +1,34 @@
 """Decodes a sample of a weight, and holds a later one against it. A device only gathers: the CPU does the rest."""
 
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import numpy.typing as npt
 import torch
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from weighbridge.checker.fingerprint.coded import Coded, Field
-from weighbridge.checker.fingerprint.decoding import SPAN, Decoder, aligned, decode, fetch_codes, value_at, work_area
+from weighbridge.checker.fingerprint.coded import ADDRESS, FIELD_STARTS, TABLES, Coded, Field
+from weighbridge.checker.fingerprint.decoding import (
+    CODES,
+    SCALES,
+    SPAN,
+    WORK_BYTES,
+    Decoder,
+    aligned,
+    decode,
+    value_at,
+    work_area,
+)
 from weighbridge.checker.fingerprint.differences import room_at
-from weighbridge.checker.fingerprint.intrinsics import inline, kernel
+from weighbridge.checker.fingerprint.intrinsics import bits_of, float_of, inline, kernel, load_float, store
 
 RUN = 8
 """Signs are compared in runs of this many sampled values, which is one row of a block."""
+
+_RULE_LENGTH, _TABLES = 16, TABLES.data_ptr()
+f32, u32 = np.float32, np.uint32
 
 Values = npt.NDArray[np.float32]
 """(matrices * rows, columns)."""
@@ -41,6 +56,51 @@ class Lattice(NamedTuple):
         codes, scales = torch.stack(self.coded.at(rows, cols)).cpu()[:, None]
         return type(self)(Coded((1, *self.shape), Field(codes), Field(scales)), np.arange(self.shape[0]), 1)
 
+    def points(self) -> "Points":
+        codes = self.coded.codes.tensor
+        coded, rows, step = self if codes.is_cpu and codes.dtype is not torch.float64 else self.gathered()
+        coded.check(coded.shape[0] - 1, range(rows[0], rows[-1] + 1), range(coded.shape[2]))
+        decoder = Decoder(coded)
+        in_rows = coded.codes.tensor.stride(2) == 1
+        return Points(decoder.integers, rows, step, in_rows, self.shape, decoder)
+
+
+class Points(NamedTuple):
+    """A lattice on the host, as the kernels take it."""
+
+    integers: "array[int]"
+    """Those of a `Coded`."""
+    rows: npt.NDArray[np.int64]
+    step: int
+    in_rows: bool
+    """Each row's codes lie in one run."""
+    shape: tuple[int, int]
+    holder: object
+    """It keeps the memory alive."""
+
+    def stencil(self, tensors: Sequence[torch.Tensor]) -> "Stencil | None":
+        """None unless each field begins where just one of these tensors does. A copy does not."""
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        places = [start + ADDRESS for start in FIELD_STARTS if self.integers[start + ADDRESS]]
+        if any(addresses.count(self.integers[place]) != 1 for place in places):
+            return None
+        sources = tuple((place, addresses.index(self.integers[place])) for place in places)
+        return Stencil(self._replace(holder=None), sources)
+
+
+class Stencil(NamedTuple):
+    """The same points in any tensors on the host that have the dtypes, shapes and strides of those it was cut from."""
+
+    first: Points
+    sources: tuple[tuple[int, int], ...]
+    """The place of each address among the integers, and that of its tensor."""
+
+    def over(self, tensors: Sequence[torch.Tensor]) -> Points:
+        integers = self.first.integers[:]
+        for place, source in self.sources:
+            integers[place] = tensors[source].data_ptr()
+        return Points(integers, *self.first[1:-1], tensors)
+
 
 class Departures(NamedTuple):
     beyond: int
@@ -49,86 +109,111 @@ class Departures(NamedTuple):
     non_finite: int
     """Both among those."""
     misplaced: int
-    """The runs in which the signs disagree as if by chance."""
+    """The runs near those in which the signs disagree as if by chance."""
     rows: npt.NDArray[np.bool_]
     """Those of the sample that have a value beyond."""
 
 
-@inline
-def _span(step: Any, in_rows: Any) -> Any:
-    """The columns to decode at once, and how far on the next such begin."""
-    whole = SPAN // step * step
-    return (whole, whole) if in_rows else (1, step)
+@kernel
+def _gather(
+    coded: Any, tables: Any, rows: Any, step: Any, in_rows: Any, at: Any, first: Any, count: Any, work: Any
+) -> None:
+    """Leaves side by side in `work` the codes and scales of some points of a row of the sample."""
+    matrix, row, whole = at // len(rows), rows[at % len(rows)], work + WORK_BYTES
+    ahead = rows[1] - rows[0] if len(rows) > 1 else 1
+    each = count if in_rows else 1
+    for done in range(0, count, each):
+        decode(coded, tables, matrix, row, np.int64(-1), ahead, (first + done) * step, (each - 1) * step + 1, whole)
+        for index in range(each):
+            store(work + CODES, done + index, load_float(whole + CODES, index * step))
+            store(work + SCALES, done + index, load_float(whole + SCALES, index * step))
 
 
 @inline
-def _decode(coded: Any, tables: Any, rows: Any, at: Any, in_rows: Any, left: Any, count: Any, work: Any) -> None:
-    """Sampled rows lie too far apart for the processor to foresee the next."""
-    if in_rows:
-        fetch_codes(coded, (at + 1) // len(rows), rows[(at + 1) % len(rows)], left, count)
-    decode(coded, tables, at // len(rows), rows[at % len(rows)], np.int64(-1), left, count, work)
+def _most(step: Any) -> Any:
+    """The points to take at once."""
+    return SPAN // step // RUN * RUN
 
 
 @kernel
-def _take(side: Any, limit: Any, buffer: Any, out: Any) -> Any:
-    (coded, tables, rows, width, step, in_rows), work, largest = side, aligned(buffer), np.float32(0)
-    count, stride = _span(step, in_rows)
+def _take(coded: Any, tables: Any, rows: Any, step: Any, in_rows: Any, buffer: Any, limit: Any, out: Any) -> Any:
+    work, largest, limit = aligned(buffer), u32(0), f32(limit)
     for at in range(len(out)):
-        for left in range(0, width, stride):
-            held = min(count, width - left)
-            _decode(coded, tables, rows, at, in_rows, left, held, work)
-            for index in range(-(-held // step)):
-                out[at, left // step + index] = value = value_at(work, index * step)
-                largest = abs(value) if largest < abs(value) < limit else largest
-    return largest
+        for first in range(0, out.shape[1], _most(step)):
+            values = out[at, first : first + _most(step)]
+            _gather(coded, tables, rows, step, in_rows, at, first, len(values), work)
+            for j in range(len(values)):
+                values[j] = value = value_at(work, j)
+                largest = max(largest, bits_of(abs(value) if abs(value) < limit else f32(0)))
+    return float_of(largest)
 
 
 @kernel
-def _hold(side: Any, limit: Any, buffer: Any, before: Any, rule: Any, wrong: Any) -> Any:
-    (coded, tables, rows, width, step, in_rows), work = side, aligned(buffer)
-    count, stride = _span(step, in_rows)
-    beyond = larger = non_finite = misplaced = against = signed = 0
+def _hold(
+    coded: Any,
+    tables: Any,
+    rows: Any,
+    step: Any,
+    in_rows: Any,
+    buffer: Any,
+    limit: Any,
+    before: Any,
+    rule: Any,
+    wrong: Any,
+) -> Any:
+    work, limit, counts = aligned(buffer), f32(limit), np.zeros(4, np.int64)
+    rule = to_fixed_tuple(rule, _RULE_LENGTH)
     for at in range(len(before)):
-        for left in range(0, width, stride):
-            held, first = min(count, width - left), left // step
-            _decode(coded, tables, rows, at, in_rows, left, held, work)
-            for index in range(-(-held // step)):
-                expected, actual = before[at, first + index], value_at(work, index * step)
-                size = abs(expected)
-                room = room_at(work, index * step, size, size, np.float32(0), rule)
-                is_beyond = (size < limit) & (not abs(actual - expected) <= room)
-                wrong[at] |= is_beyond
-                beyond += is_beyond
-                larger += is_beyond & (abs(actual) > size)
-                non_finite += is_beyond & (not abs(actual) < np.inf)
-                has_signs = (size > 0) & (abs(actual) > 0)
-                signed += has_signs
-                against += has_signs & ((expected < 0) != (actual < 0))
-                if (first + index + 1) % RUN == 0 or first + index + 1 == before.shape[1]:
-                    misplaced += (against >= 2) & (4 * against >= signed)
-                    against = signed = 0
-    return beyond, larger, non_finite, misplaced
+        for first in range(0, before.shape[1], _most(step)):
+            expected, beyond = before[at, first : first + _most(step)], u32(0)
+            _gather(coded, tables, rows, step, in_rows, at, first, len(expected), work)
+            for j in range(len(expected)):
+                beyond = u32(beyond + u32(_is_beyond(expected[j], work, j, limit, rule)))
+            if beyond:
+                wrong[at] = True
+                _count(expected, work, limit, rule, counts)
+    return counts[0], counts[1], counts[2], counts[3]
 
 
-def take(lattice: Lattice, limit: float) -> tuple[Values, float]:
+@inline
+def _is_beyond(expected: Any, work: Any, j: Any, limit: Any, rule: Any) -> Any:
+    size = abs(expected)
+    return (size < limit) & (not abs(value_at(work, j) - expected) <= room_at(work, j, size, size, f32(0), rule))
+
+
+@kernel
+def _count(before: Any, work: Any, limit: Any, rule: Any, counts: Any) -> None:
+    """Adds to the four numbers of `Departures`."""
+    beyond = larger = non_finite = misplaced = against = signed = 0
+    for j in range(len(before)):
+        expected, actual = before[j], value_at(work, j)
+        is_beyond = _is_beyond(expected, work, j, limit, rule)
+        beyond += is_beyond
+        larger += is_beyond & (abs(actual) > abs(expected))
+        non_finite += is_beyond & (not abs(actual) < np.inf)
+        has_signs = (abs(expected) > 0) & (abs(actual) > 0)
+        signed += has_signs
+        against += has_signs & ((expected < 0) != (actual < 0))
+        if (j + 1) % RUN == 0 or j + 1 == len(before):
+            misplaced += (against >= 2) & (4 * against >= signed)
+            against = signed = 0
+    for place, count in enumerate((beyond, larger, non_finite, misplaced)):
+        counts[place] += count
+
+
+def take(points: Points, limit: float) -> tuple[Values, float]:
     """The values, and the largest magnitude under `limit`."""
-    values = np.empty(lattice.shape, np.float32)
-    return values, float(_run(_take, lattice, limit, values))
+    values = np.empty(points.shape, np.float32)
+    return values, _take(*_arguments(points), limit, values)
 
 
-def departures(before: Values, lattice: Lattice, limit: float, rule: Sequence[float]) -> Departures:
+def departures(before: Values, points: Points, limit: float, rule: Sequence[float]) -> Departures:
     """`rule` is an `Allowance`'s. A value that was not under `limit` may have become anything."""
-    if before.shape != lattice.shape:
+    if before.shape != points.shape:
         raise ValueError("the two samples differ in shape")
     rows = np.zeros(len(before), np.bool_)
-    counts = _run(_hold, lattice, limit, before, tuple(np.array(rule, np.float32)), rows)
-    return Departures._make((*counts, rows))
+    return Departures._make((*_hold(*_arguments(points), limit, before, np.array(rule, np.float32), rows), rows))
 
 
-def _run(function: Any, lattice: Lattice, limit: float, *rest: Any) -> Any:
-    codes = lattice.coded.codes.tensor
-    coded, rows, step = lattice if codes.is_cpu and codes.dtype is not torch.float64 else lattice.gathered()
-    coded.check(coded.shape[0] - 1, range(rows[0], rows[-1] + 1), range(coded.shape[2]))
-    decoder = Decoder(coded)
-    side = (*decoder.addresses, rows, coded.shape[2], step, coded.codes.tensor.stride(2) == 1)
-    return function(side, np.float32(limit), work_area(), *rest)
+def _arguments(points: Points) -> tuple[Any, ...]:
+    return points.integers.buffer_info()[0], _TABLES, points.rows, points.step, points.in_rows, work_area(2)

@@ -1,5 +1,6 @@
 """Fingerprints of torch tensors, of any dtype and strides, on any device."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -108,16 +109,13 @@ class Batch:
         tensor, row, col, band_rows, stacked, temporary = piece
         if not checked and (reason := unreadable(tensor)):
             raise BadInput(f"the tensor cannot be fingerprinted: {reason}")
-        check_offsets(row, col, band_rows)
-        band_rows = band_rows or MAX_OFFSET
-        shape, place = tensor.shape, len(self._places)
-        matrices, rows = shape[0] if stacked else 1, math.prod(shape[stacked:-1])
-        bands = count_bands(row, rows, band_rows)
-        out = self._reserve(matrices, bands)
+        matrices, bands, band_rows = _bands_of(tensor.shape, stacked, row, col, band_rows)
+        place, out = len(self._places), self._reserve(matrices, bands)
         found = self._reserve(matrices, 1) if limit else 0
         if tensor.numel():
-            job = Job(0, 0, 0, 0, 0, 0, 0, 0, row, col, band_rows, bands, out, limit, found)
-            self._read(tensor, stacked, job, temporary)
+            self._read(
+                tensor, stacked, Job(0, 0, 0, 0, 0, 0, 0, 0, row, col, band_rows, bands, out, limit, found), temporary
+            )
         return place
 
     def add_values(self, coded: Coded) -> int:
@@ -173,8 +171,23 @@ class Batch:
             meanwhile()
             meanwhile = idle
         self.launch()
-        sums = np.zeros(self.size, np.uint64)
-        on_host: list[list[Job] | Table] = [*self._tables, self._jobs]
+        return self._finish(np.zeros(self.size, np.uint64), [*self._tables, self._jobs], meanwhile)
+
+    def collect_ahead(self, guess: Sequence[tuple[int, ...]], size: int, fill: Callable[[], object]) -> list[Sums]:
+        """Has other threads read by a `guess` at `host_jobs` and `size`, while `fill` adds the pieces.
+
+        Their sums are used only if the guess turns out exact. The caller vouches for the memory that it reads.
+        """
+        assert not is_sliced(), "`fill` may pause"
+        sums = np.zeros(size, np.uint64)
+        Work(guess).add_all(sums, openmp.team(), fill)
+        return self._finish(sums, [*self._tables], idle) if (self._jobs, self.size) == (guess, size) else self.collect()
+
+    @property
+    def host_jobs(self) -> Sequence[Job]:
+        return self._jobs
+
+    def _finish(self, sums: Sums, on_host: list[list[Job] | Table], meanwhile: Callable[[], object]) -> list[Sums]:
         for jobs in filter(len, on_host):
             Work(jobs).add_all(sums, openmp.team(), meanwhile)
             meanwhile = idle
@@ -215,15 +228,10 @@ class Batch:
                 place = place._replace(col=2 * place.col)
             self._read(bits, stacked, place, True)
             return
-        shape, strides = tuple(tensor.shape), tensor.stride()
-        matrices, matrix_stride = (shape[0], strides[0]) if stacked else (1, 0)
-        shape, strides = shape[stacked:] or (1,), strides[stacked:] or (1,)
-        row_stride = strides[0] if len(shape) == 2 else row_stride_of(shape[:-1], strides[:-1])
-        if row_stride is None:
+        if (steps := _steps_of(tensor.shape, tensor.stride(), stacked)) is None:
             self._read_in_parts(as_bits(tensor), stacked, place)
             return
-        sizes, steps = (matrices, math.prod(shape[:-1]), shape[-1]), (matrix_stride, row_stride, strides[-1])
-        job = Job(tensor.data_ptr(), width, *sizes, *steps, *place[8:])
+        job = Job._make((tensor.data_ptr(), width, *steps, *place[8:]))
         if not temporary:
             self._in_place[job.out] = job
         if not self.on_host(tensor):
@@ -249,6 +257,25 @@ class Batch:
                 self._read(bits[first : first + step].contiguous(), stacked, moved, True)
             else:
                 self._read(bits[first], False, moved, True)
+
+
+@functools.lru_cache(maxsize=4096)
+def _bands_of(shape: torch.Size, stacked: bool, row: int, col: int, band_rows: int) -> tuple[int, int, int]:
+    """The matrices, the bands of each, and the rows of a band."""
+    check_offsets(row, col, band_rows)
+    band_rows = band_rows or MAX_OFFSET
+    return shape[0] if stacked else 1, count_bands(row, math.prod(shape[stacked:-1]), band_rows), band_rows
+
+
+@functools.lru_cache(maxsize=4096)
+def _steps_of(shape: tuple[int, ...], strides: tuple[int, ...], stacked: bool) -> tuple[int, ...] | None:
+    """A job's three sizes and three strides. None if no one stride steps through the rows."""
+    matrices, matrix_stride = (shape[0], strides[0]) if stacked else (1, 0)
+    shape, strides = shape[stacked:] or (1,), strides[stacked:] or (1,)
+    row_stride = strides[0] if len(shape) == 2 else row_stride_of(shape[:-1], strides[:-1])
+    if row_stride is None:
+        return None
+    return matrices, math.prod(shape[:-1]), shape[-1], matrix_stride, row_stride, strides[-1]
 
 
 def band_sums(pieces: Iterable[Piece]) -> list[Sums]:

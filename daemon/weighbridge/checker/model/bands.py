@@ -70,11 +70,14 @@ class Grid:
             tensor = tensor.unsqueeze(min(1, tensor.dim()))
         return tensor
 
+    def whole(self, tensor: torch.Tensor) -> Piece:
+        return Piece(self.view(tensor), 0, 0, self.band_rows if self.cols else 0, self.stacked)
+
     def pieces(self, tensor: torch.Tensor) -> list[Piece]:
         """Their sums, side by side, are the tensor's: an array of (matrices, bands)."""
-        view = self.view(tensor)
         if not self.parts:
-            return [Piece(view, 0, 0, self.band_rows if self.cols else 0, self.stacked)]
+            return [self.whole(tensor)]
+        view = self.view(tensor)
         return [
             Piece(view.narrow(-2, start, stop - start), start, 0, self.band_rows, self.stacked)
             for _, start, stop in self.parts
@@ -99,7 +102,10 @@ class Grid:
 
 
 def add_tensor(batch: Batch, grid: Grid, tensor: torch.Tensor, limit: int = 0) -> list[int]:
-    return [batch.add(piece, checked=True, limit=limit) for piece in grid.pieces(tensor)]
+    """A `limit` is looked for in each part by itself."""
+    if limit or [start for _, start, _ in grid.parts if start % grid.band_rows]:
+        return [batch.add(piece, checked=True, limit=limit) for piece in grid.pieces(tensor)]
+    return [batch.add(grid.whole(tensor), checked=True)]
 
 
 def join(collected: Sequence[Sums], places: Sequence[int]) -> Sums:

@@ -27,19 +27,19 @@ UNEXPLAINED: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDic
 """For a model whose family has no row: the kinds of tensor that were not, right after a load, what it was given."""
 
 
+def family_for(root: Any) -> Family:
+    if not engines.has_loader(root):
+        return Family(rewrites=dict.fromkeys(transformers.converted_names(root), unreadable))
+    family = family_of(type(root))  # type: ignore[arg-type]
+    return family if engines.follows_its_family(root) else replace(family, known=False)
+
+
 class Describer:
     """Describes the modules of one model."""
 
-    def __init__(self, model: str, root: Any, hints: Hints) -> None:
-        self.model, self.root, self.hints = model, root, hints
-        if engines.has_loader(root):
-            self.family = family_of(type(root))  # type: ignore[arg-type]
-            if not engines.follows_its_family(root):
-                self.family = replace(self.family, known=False)
-        else:
-            self.family = Family(rewrites=dict.fromkeys(transformers.converted_names(root), unreadable))
-        self.rewrites = re.compile("|".join(self.family.rewrites) or "^$").search
-        """Whether the family's row has a transform for a live name."""
+    def __init__(self, model: str, root: Any, hints: Hints, family: Family | None = None) -> None:
+        """`family` is what `family_for` has said of the model."""
+        self.model, self.root, self.hints, self.family = model, root, hints, family or family_for(root)
         self._unexplained = UNEXPLAINED.get(root) if UNEXPLAINED and isinstance(root, nn.Module) else None
 
     def layer(self, prefix: str, module: Any, parent: Any, tensors: dict[str, LocalTensor] | None = None) -> Layer:
@@ -63,7 +63,7 @@ class Describer:
             layer.tensors = tensors
         for engine in engines.ENGINES:
             engine.annotate(layer, weights)
-        if self.family.rewrites and any(self.rewrites(unwrapped(local.name)) for local in tensors.values()):
+        if self.family.rewrites and any(self.family.is_rewritten(unwrapped(local.name)) for local in tensors.values()):
             for pattern, transform in self.family.rewrites.items():
                 weights = [new for weight in weights for new in _transformed(layer, weight, pattern, transform)]
         for weight in weights if self._unexplained else ():

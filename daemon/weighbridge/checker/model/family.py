@@ -52,6 +52,11 @@ class Family:
         return name
 
     @cached_property
+    def is_rewritten(self) -> Callable[[str], object]:
+        """Whether the row has a transform for a live name."""
+        return re.compile("|".join(self.rewrites) or "^$").search
+
+    @cached_property
     def _renames(self) -> list[tuple[re.Pattern[str], str]]:
         return [(re.compile(pattern), replacement) for pattern, replacement in self.renames.items()]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -174,12 +175,18 @@ class LiveWeight:
 
     def rows(self, length: int) -> tuple[Rows, ...]:
         """The fused parts of a tensor that has `length` rows for the weight's outputs. They tile it."""
-        starts = [part.span.at for part in self.layouts[0].parts if part.span]
-        if len(starts) < 2 or len(starts) != len(self.labels):
-            return ()
-        ordered = sorted(zip(starts, self.labels, strict=True))
-        edges = [*(start for start, _ in ordered), self.outputs]
-        if any(edge * length % self.outputs for edge in edges):
-            return ()
-        edges = [edge * length // self.outputs for edge in edges]
-        return tuple((label, *edges[at : at + 2]) for at, (_, label) in enumerate(ordered) if edges[at] < edges[at + 1])  # type: ignore[misc]
+        return _rows(tuple([part.span for part in self.layouts[0].parts]), self.labels, self.outputs, length)
+
+
+@lru_cache(maxsize=1024)
+def _rows(spans: tuple[Span | None, ...], labels: tuple[str, ...], outputs: int, length: int) -> tuple[Rows, ...]:
+    starts = [span.at for span in spans if span]
+    if len(starts) < 2 or len(starts) != len(labels):
+        return ()
+    ordered = sorted(zip(starts, labels, strict=True))
+    edges = [*(start for start, _ in ordered), outputs]
+    if any(edge * length % outputs for edge in edges):
+        return ()
+    edges = [edge * length // outputs for edge in edges]
+    parts = zip(ordered, edges, edges[1:], strict=False)
+    return tuple((label, start, stop) for (_, label), start, stop in parts if start < stop)

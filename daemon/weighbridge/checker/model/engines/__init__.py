@@ -86,6 +86,11 @@ def derived(module: nn.Module | None, attribute: str) -> Derived | None:
     return rule if first in module._modules or first in module._parameters else None
 
 
+def derived_names(module: nn.Module | None) -> list[str]:
+    """Those of DERIVED that the module has."""
+    return [] if module is None else sorted(DERIVED.keys() & {*vars(module), *module._buffers, *module._parameters})
+
+
 def stack(module: nn.Module | None, attribute: str, tensor: torch.Tensor, name: str) -> Stack | None:
     """The slots of a tensor whose first axis counts experts."""
     if tensor.dim() < 3 and not _has_stack(module, tensor):

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
-import torch
 
+from weighbridge.checker.fingerprint.probes import Probe
 from weighbridge.checker.hints import Hints
 from weighbridge.checker.model.seal.inputs import agree, totals, without_memory
 from weighbridge.checker.model.seal.outputs import Output, Reading, outputs_of, read
@@ -28,14 +28,14 @@ class History:
     """Made just before the step, for a module whose last seal has outputs."""
 
     def __init__(
-        self, earlier: Seal, live: Mapping[str, LiveTensor], probes: Mapping[str, torch.Tensor], hints: Hints
+        self, earlier: Seal, live: Mapping[str, LiveTensor], probes: Mapping[str, Probe], hints: Hints
     ) -> None:
         self._earlier = earlier
         held = {local.name for weight in earlier.weights for local in weight.tensors.values()}
         telling = [name for name in (earlier.changed or held) if name in live and name in earlier.outputs]
         self._found: dict[str, Reading] = {}
         """What the step is about to get, beside what it made last time. Empty if all of that was overwritten."""
-        if hints.expert_maps or any(_has_run(probes[name].cpu(), earlier.outputs[name].probe) for name in telling):
+        if hints.expert_maps or any(_has_run(probes[name], earlier.outputs[name].probe) for name in telling):
             entries = {name: _as_before(live[name], earlier, name) for name in earlier.outputs if name in live}
             self._found = read(earlier.outputs, entries, hints)
 
@@ -79,7 +79,7 @@ class History:
         if not seal.outputs:  # The step skipped what it had done before.
             return seal if earlier.plain else earlier
         if seal.inputs.keys() == earlier.inputs.keys():
-            weights = [without_memory(weight, copies=False) for weight in seal.weights]
+            weights = [without_memory(weight) for weight in seal.weights]
             everything = kept >= self._all_units()
             inputs = {key: tuple(self._merged(key, found, kept)) for key, found in seal.inputs.items()}
             seal = replace(seal, inputs=inputs, weights=earlier.weights if everything else weights)
@@ -179,10 +179,8 @@ class History:
         return all((seal.inputs[key][0].sums != self._earlier.inputs[key][0].sums).mean() > 0.5 for key in keys)
 
 
-def _has_run(now: torch.Tensor, then: torch.Tensor) -> bool:
-    if (now.dtype, now.shape) != (then.dtype, then.shape):
-        return False
-    return bool((now == then).unfold(0, min(RUN, len(now)), 1).all(dim=1).any())
+def _has_run(now: Probe, then: Probe) -> bool:
+    return now.shape == then.shape and b"\1" * min(RUN, len(now)) in (now == then).all(axis=1).tobytes()
 
 
 def _as_before(entry: LiveTensor, earlier: Seal, name: str) -> LiveTensor:
@@ -199,5 +197,5 @@ def without_proof(seal: Seal, live: Mapping[str, LiveTensor], hints: Hints) -> S
     if all(reading.same for reading in readings.values()):
         return seal
     outputs = outputs_of({name: live[name] for name in readings if name in live}, hints)
-    weights = [without_memory(weight, copies=False) for weight in seal.weights]
+    weights = [without_memory(weight) for weight in seal.weights]
     return replace(seal, inputs={}, weights=weights, outputs=outputs, faults=(), derived={})

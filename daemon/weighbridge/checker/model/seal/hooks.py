@@ -14,7 +14,8 @@ from torch import nn
 from weighbridge.checker.errors import BadInput
 from weighbridge.checker.hints import Hints
 from weighbridge.checker.model import engines
-from weighbridge.checker.model.describe import Describer, modules_of, weights_of
+from weighbridge.checker.model.describe import Describer, family_for, modules_of, weights_of
+from weighbridge.checker.model.family import Family
 from weighbridge.checker.model.seal.history import without_proof
 from weighbridge.checker.model.seal.outputs import own_tensors
 from weighbridge.checker.model.seal.passes import begin, finish
@@ -36,6 +37,10 @@ class _Model:
     loads: Loads = field(default_factory=Loads)
     watcher: Watcher | None = None
     loading: bool = False
+    family: Family | None = None
+
+    def describer(self, root: nn.Module) -> Describer:
+        return Describer(self.name, root, self.hints(), self.family)
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,7 @@ def _enlist(root: nn.Module, model: _Model) -> None:
             places[module] = _Place(model, prefix, None if parent is None else weakref.ref(parent))
             _wrap(type(method), engines.POST_PROCESS_METHOD, _around_step)
     _PLACES.update(places)
+    model.family = family_for(root)
 
 
 def _wrap(cls: type, name: str, around: Callable[..., Any]) -> None:
@@ -141,7 +147,7 @@ def _around_load(load: functools.partial[Any], root: nn.Module, *given: Any) -> 
     try:
         if nested or model.watcher is None or not given:
             return load()
-        with model.watcher(root, lambda: Describer(model.name, root, model.hints()), given[0]) as tensors:
+        with model.watcher(root, functools.partial(model.describer, root), given[0]) as tensors:
             if len(load.args) > 1:
                 return load.func(root, tensors, *load.args[2:], **load.keywords)
             return load(**{next(iter(load.keywords)): tensors})
@@ -168,7 +174,7 @@ def _around_step(step: Callable[[], Any], *args: Any) -> Any:
         return step()
     model, parent = place.model, place.parent() if place.parent else None
     try:
-        steps = begin(Describer(model.name, root, model.hints()), {module: (place.prefix, parent)}, model.loads)
+        steps = begin(model.describer(root), {module: (place.prefix, parent)}, model.loads)
     except Exception:
         _log.exception("Weighbridge could not tell where this rank stands, and so not seal %s", place.prefix)
         steps = {}

@@ -1,6 +1,6 @@
 """The fingerprints of a module's tensors just after the step, and the live bytes held against them."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from weighbridge.checker.fingerprint.keys import Sums
+from weighbridge.checker.fingerprint.probes import Probe, probe
 from weighbridge.checker.fingerprint.tensors import Batch, as_bits, unreadable
 from weighbridge.checker.hints import Hints
 from weighbridge.checker.model import engines
@@ -17,8 +18,6 @@ from weighbridge.checker.model.walk.inventory import experts_of
 from weighbridge.checker.model.walk.search import LiveTensor, Search
 from weighbridge.checker.model.weights import LiveWeight
 
-PROBES, PROBES_FOR_EACH_SLOT = 256, 32
-
 
 def own_tensors(module: nn.Module, model: str, prefix: str) -> dict[str, LiveTensor]:
     """What a step may read or write, by attribute: the module's tensors, and those of its helper objects."""
@@ -27,33 +26,22 @@ def own_tensors(module: nn.Module, model: str, prefix: str) -> dict[str, LiveTen
         if child is not None and child is engines.post_processor(module):
             held = Search({}).of_module(child, model, f"{prefix}{name}.")
             found |= {f"{name}.{entry.attribute}": entry for entry in held}
-    return {
-        attribute: entry
-        for attribute, entry in found.items()
-        if not (
-            entry.excluded.startswith("scratch")
-            or entry.is_workspace
-            or entry.is_runtime_scale
-            or entry.is_table
-            or entry.is_reloaded_copy
-            or "config." in entry.attribute  # Modules share it.
-            or any(cache in entry.attribute for cache in engines.CACHES)
-            or unreadable(entry.tensor)
-            or not entry.tensor.numel()
-        )
-    }
+    return {attribute: entry for attribute, entry in found.items() if _is_sealed(entry)}
 
 
-def probe(tensor: torch.Tensor) -> torch.Tensor:
-    """The bits of a few elements, spread evenly. They show most changes for almost nothing."""
-    count = max(PROBES, PROBES_FOR_EACH_SLOT * len(tensor) if tensor.dim() > 2 else 0)
-    bits, step = as_bits(tensor), tensor.numel() // count | 1
-    if bits.is_contiguous():
-        return bits.view(-1)[::step].clone()
-    return bits.take(torch.arange(0, bits.numel(), step, device=bits.device))
+def _is_sealed(entry: LiveTensor) -> bool:
+    return not (
+        entry.is_workspace
+        or entry.is_runtime_scale
+        or entry.is_table
+        or entry.is_reloaded_copy
+        or any(map(entry.attribute.__contains__, engines.CACHES))
+        or unreadable(entry.tensor)
+        or not entry.tensor.numel()
+    )
 
 
-def probes_of(entries: Mapping[str, LiveTensor]) -> dict[str, torch.Tensor]:
+def probes_of(entries: Mapping[str, LiveTensor]) -> dict[str, Probe]:
     return {name: probe(entry.tensor) for name, entry in entries.items()}
 
 
@@ -65,9 +53,11 @@ class Output:
     shape: torch.Size
     turned: bool
     """It is read as its transpose, whose rows are the weight's outputs."""
+    in_words: bool
+    """Its one-byte elements are read four at a time, which is twice as fast. No checkpoint has to match these sums."""
     grid: Grid
     experts: tuple[int, ...]
-    probe: torch.Tensor
+    probe: Probe
     sums: Sums
     in_order: bool
     """Its rows are still in the order of the weight's outputs."""
@@ -76,8 +66,13 @@ class Output:
     def bytes(self) -> int:
         return self.shape.numel() * self.dtype.itemsize
 
-    def add(self, batch: Batch, tensor: torch.Tensor, limit: int = 0) -> list[int]:
-        return add_tensor(batch, self.grid, tensor.mT if self.turned else tensor, limit)
+    def add(self, batch: Batch, tensor: torch.Tensor, limit: int) -> tuple[list[int], list[int]]:
+        """The places of its sums, and of those that are followed by what the `limit` found."""
+        view = tensor.mT if self.turned else tensor
+        if not self.in_words:
+            places = add_tensor(batch, self.grid, view, limit)
+            return places, places if limit else []
+        return _add_words(batch, self.grid, view), add_tensor(batch, self.grid, view, limit) if limit else []
 
     def fits(self, tensor: torch.Tensor) -> bool:
         return tensor.dtype is self.dtype and tensor.shape == self.shape
@@ -101,7 +96,7 @@ def outputs_of(entries: Mapping[str, LiveTensor], hints: Hints) -> dict[str, Out
 
 def add_outputs(
     entries: Mapping[str, LiveTensor], weights: Mapping[str, LiveWeight], hints: Hints, batch: Batch
-) -> Callable[[Mapping[str, torch.Tensor], Container[str]], dict[str, Output]]:
+) -> Callable[[Mapping[str, Probe], Container[str]], dict[str, Output]]:
     """A tensor among `weights` is cut at the parts of its own.
 
     What it returns takes the tensors' probes, and those of them that are in order, once the batch is collected.
@@ -114,11 +109,21 @@ def add_outputs(
         has_rows = weight is not None and view.dim() - bool(experts) in (1, 2) and (view.dim() > 2 or not experts)
         parts = weight.rows(view.shape[bool(experts)]) if weight and has_rows else ()
         grid = Grid.over(view, bool(experts), parts)
-        pending[attribute] = (tensor.dtype, tensor.shape, turned, grid, experts), add_tensor(batch, grid, view)
+        in_words = view.element_size() == 1 and view.dim() > 1 and view.stride(-1) == 1 and not view.shape[-1] % 4
+        places = _add_words(batch, grid, view) if in_words else add_tensor(batch, grid, view)
+        pending[attribute] = (tensor.dtype, tensor.shape, turned, in_words, grid, experts), places
     return lambda probes, in_order: {
-        name: Output(*form, probes[name].cpu(), join(batch.collected, places).copy(), name in in_order)
+        name: Output(*form, probes[name], join(batch.collected, places).copy(), name in in_order)
         for name, (form, places) in pending.items()
     }
+
+
+def _add_words(batch: Batch, grid: Grid, tensor: torch.Tensor) -> list[int]:
+    *steps, last = tensor.stride()
+    if last == 1 and not any(one % 4 for one in (tensor.data_ptr(), tensor.storage_offset(), *steps)):
+        return add_tensor(batch, grid, tensor.view(torch.int32))
+    words = as_bits(tensor).clone(memory_format=torch.contiguous_format).view(torch.int32)
+    return [batch.add(piece._replace(temporary=True)) for piece in grid.pieces(words)]
 
 
 def _is_turned(tensor: torch.Tensor, stacked: bool, outputs: int) -> bool:
@@ -141,8 +146,8 @@ class Reading:
     """The output's (matrices, bands), without experts that have left. None if there is nothing to compare."""
     non_finite: Mask | None = None
     """The matrices and the parts that hold a NaN or an infinity, as `differs`, if it was searched and there are any."""
-    _places: list[int] | None = None
-    _limit: int = 0
+    _places: Sequence[int] = ()
+    _searched: Sequence[int] = ()
 
     @classmethod
     def begin(cls, output: Output, entry: LiveTensor | None, hints: Hints, batch: Batch, limit: int = 0) -> "Reading":
@@ -151,14 +156,15 @@ class Reading:
             return cls(output, entry)
         experts = experts_of(entry, hints) if output.experts else ()
         experts = experts if len(experts) == len(output.experts) else output.experts
-        return cls(output, entry, experts, _places=output.add(batch, entry.tensor, limit), _limit=limit)
+        places, searched = output.add(batch, entry.tensor, limit)
+        return cls(output, entry, experts, _places=places, _searched=searched)
 
     def finish(self, collected: list[Sums]) -> None:
-        if self._places is None:
+        if not self._places:
             return
         self.sums = join(collected, self._places)
-        if self._limit and any(collected[place + 1].any() for place in self._places):
-            found = [np.broadcast_to(collected[place + 1] != 0, collected[place].shape) for place in self._places]
+        if any(collected[place + 1].any() for place in self._searched):
+            found = [np.broadcast_to(collected[place + 1] != 0, collected[place].shape) for place in self._searched]
             self.non_finite = np.hstack(found)
         if not self.moved:
             self.differs = self.sums != self.output.sums

@@ -10,6 +10,7 @@ from torch import nn
 from weighbridge.checker.fingerprint.tensors import Batch
 from weighbridge.checker.gc_pause import collector_paused
 from weighbridge.checker.model.describe import Describer
+from weighbridge.checker.model.seal import ahead
 from weighbridge.checker.model.seal.record import SEALS, Loads
 from weighbridge.checker.model.seal.step import Pending, Step
 
@@ -21,6 +22,7 @@ MOST_SUMS = 1 << 17
 _log = logging.getLogger("weighbridge.checker")
 
 
+@collector_paused()
 def begin(
     describer: Describer, places: Mapping[nn.Module, tuple[str, nn.Module | None]], loads: Loads
 ) -> dict[nn.Module, Step]:
@@ -28,26 +30,34 @@ def begin(
 
     def add(module: nn.Module, batch: Batch) -> Pending[Step]:
         prefix, parent = places[module]
-        return Step(describer, prefix, parent, loads).begin(module, batch)
+        return Step(describer, prefix, parent, loads).begin(module, batch, alone=len(places) == 1)
 
-    return _read_together({module: prefix for module, (prefix, _) in places.items()}, add)
+    return _read_together({module: prefix for module, (prefix, _) in places.items()}, add, "before")
 
 
+@collector_paused()
 def finish(steps: Mapping[nn.Module, Step | None]) -> None:
     """A module that could not be sealed loses its earlier seal, and is compared as it is."""
     for module in steps:
         SEALS.pop(module, None)
     begun = {module: step for module, step in steps.items() if step}
     prefixes = {module: step.prefix for module, step in begun.items()}
-    SEALS.update(_read_together(prefixes, lambda module, batch: begun[module].finish(module, batch)))
+    SEALS.update(_read_together(prefixes, lambda module, batch: begun[module].finish(module, batch), "after"))
 
 
 def _read_together(
-    prefixes: Mapping[nn.Module, str], add: Callable[[nn.Module, Batch], Pending[T]]
+    prefixes: Mapping[nn.Module, str], add: Callable[[nn.Module, Batch], Pending[T]], side: str
 ) -> dict[nn.Module, T]:
     """`add` puts a module's reads into the batch."""
-    results, modules = {}, list(prefixes)[::-1]
+    modules, batch = list(prefixes)[::-1], Batch()
+    results: dict[nn.Module, T] = {}
     pending: dict[nn.Module, Pending[T]] = {}
+
+    def add_some() -> None:
+        while modules and batch.size < MOST_SUMS:
+            module = modules.pop()
+            with _Logged([prefixes[module]]):
+                pending[module] = add(module, batch)
 
     def meanwhile() -> None:
         for module in list(pending):
@@ -55,18 +65,23 @@ def _read_together(
                 (own := pending.pop(module)).meanwhile()
                 pending[module] = own
 
-    with torch.no_grad(), collector_paused():
+    def conclude() -> None:
+        for module, own in pending.items():
+            with _Logged([prefixes[module]]):
+                results[module] = own.result()
+
+    with torch.no_grad():
+        if len(modules) == 1:
+            with _Logged(prefixes.values()):
+                ahead.collect(batch, add_some, meanwhile, modules[0], f"{side} {prefixes[modules[0]]}")
+                conclude()
+            return results
         while modules:
             batch, pending = Batch(), {}
-            while modules and batch.size < MOST_SUMS:
-                module = modules.pop()
-                with _Logged([prefixes[module]]):
-                    pending[module] = add(module, batch)
+            add_some()
             with _Logged(prefixes[module] for module in pending):
                 batch.collect(meanwhile)
-                for module, own in pending.items():
-                    with _Logged([prefixes[module]]):
-                        results[module] = own.result()
+                conclude()
     return results
 
 

@@ -76,12 +76,12 @@ class Input:
         """`band_rows` is a multiple of its own."""
         if band_rows == self.band_rows:
             return self.sums
-        firsts = _firsts(first_row // self.band_rows, self.sums.shape[1], band_rows // self.band_rows)
+        firsts = band_starts(first_row // self.band_rows, self.sums.shape[1], band_rows // self.band_rows)
         return np.add.reduceat(self.sums, firsts, axis=1)
 
 
 @functools.lru_cache(maxsize=256)
-def _firsts(first: int, count: int, joined: int) -> npt.NDArray[np.intp]:
+def band_starts(first: int, count: int, joined: int) -> npt.NDArray[np.intp]:
     """Among `count` bands from number `first` on, those that begin a band `joined` times as high."""
     return np.flatnonzero(np.diff((first + np.arange(count)) // joined, prepend=-1))
 

@@ -10,18 +10,19 @@ import torch
 from torch import nn
 
 from weighbridge.checker.fingerprint.finite import has_non_finite
-from weighbridge.checker.fingerprint.tensors import Batch, as_bits
+from weighbridge.checker.fingerprint.probes import Probe, are_equal, probe
+from weighbridge.checker.fingerprint.tensors import Batch, as_bits, is_plain
 from weighbridge.checker.fingerprint.threads import idle
 from weighbridge.checker.formats import numbers
 from weighbridge.checker.model import engines
 from weighbridge.checker.model.derived import derived_fault, source_module
-from weighbridge.checker.model.describe import Describer
+from weighbridge.checker.model.describe import Describer, weights_of
 from weighbridge.checker.model.padding import padding_faults
 from weighbridge.checker.model.seal import values
 from weighbridge.checker.model.seal.history import History
-from weighbridge.checker.model.seal.inputs import SMALL_SHARE, add_inputs, slices_of, without_memory
-from weighbridge.checker.model.seal.outputs import Output, add_outputs, outputs_of, own_tensors, probe, probes_of
-from weighbridge.checker.model.seal.record import Fault, Loads, Seal, Unit, owners_among, seal_of
+from weighbridge.checker.model.seal.inputs import SMALL_SHARE, Read, add_inputs, let_go
+from weighbridge.checker.model.seal.outputs import Output, add_outputs, outputs_of, own_tensors, probes_of
+from weighbridge.checker.model.seal.record import Fault, Inputs, Loads, Seal, Unit, owners_among, seal_of
 from weighbridge.checker.model.walk.search import Kind, LiveTensor
 from weighbridge.checker.model.weights import LiveWeight, LocalTensor, Unmappable
 from weighbridge.checker.report import Cause
@@ -43,13 +44,13 @@ class Step:
     def __init__(self, describer: Describer, prefix: str, parent: nn.Module | None, loads: Loads) -> None:
         self._describer, self.prefix, self._parent, self._loads = describer, prefix, parent, loads
 
-    def begin(self, module: nn.Module, batch: Batch) -> Pending["Step"]:
-        """Just before the step."""
+    def begin(self, module: nn.Module, batch: Batch, *, alone: bool) -> Pending["Step"]:
+        """Just before the step. `alone`: no other module's sums wait for the same step."""
         self._earlier = earlier = seal_of(module)
         self._made = earlier.products if earlier else frozenset()
         self._runs = earlier.runs + 1 if earlier else 1
         live = own_tensors(module, self._describer.model, self.prefix)
-        self._probes: dict[str, torch.Tensor] = {}
+        self._probes: dict[str, Probe] = {}
         self._history = None
         if earlier and earlier.outputs:
             self._probes = probes_of(live)
@@ -58,13 +59,19 @@ class Step:
         weights = self._describe(module, {name for name in live if name not in self._made})
         for weight in weights:
             weight.kernel_layout = ""  # Flags say what the step is going to do.
-        inputs = add_inputs(slices_of(weights, self._describer.family), batch)
+        read = add_inputs(weights, self._describer.family, batch)
 
         def begun() -> Step:
-            self._inputs = inputs()
+            self._read: Read | Inputs = read() if alone else read().inputs()  # A `Read` may have a sum for each row.
             return self
 
         return Pending(partial(self._look_before, module, live, weights), begun)
+
+    def inputs(self) -> Inputs:
+        """Made when first asked for. A module that the step leaves alone needs none."""
+        if isinstance(self._read, Read):
+            self._read = self._read.inputs()
+        return self._read
 
     def _look_before(self, module: nn.Module, live: dict[str, LiveTensor], weights: list[LiveWeight]) -> None:
         self._forms = {name: (entry.tensor.dtype, entry.tensor.shape) for name, entry in live.items()}
@@ -79,7 +86,9 @@ class Step:
         ]
         self._described = {local.name for weight in weights for local in (*weight.tensors.values(), *weight.zeros)}
         self._buffers = frozenset(name for name, entry in live.items() if entry.kind is Kind.BUFFER)
-        self._weights = list(map(without_memory, weights))
+        for weight in weights:
+            let_go(weight)
+        self._weights = weights
         self._derived = self._derived_now(module)
 
     def finish(self, module: nn.Module, batch: Batch) -> Pending[Seal]:
@@ -90,21 +99,24 @@ class Step:
         changed = touched & self._described
         products = self._products(live, touched)
         if self._history and not touched and self._history.unwritten:
-            return Pending(idle, partial(self._history.renewed, self._inputs, self._derived))
+            return Pending(idle, partial(self._history.renewed, self.inputs(), self._derived))
 
         names = self._described | products if changed or products else ()
         sealed = {name: entry for name, entry in live.items() if name in names}
         owners = {name: owner[0] for name in sealed if (owner := next(owners_among(self._weights, name), None))}
         weights = {name: self._weights[at] for name, at in owners.items()}
         outputs = add_outputs(sealed, weights, self._describer.hints, batch)
+        is_needed = changed or products or self._history
         outcomes: list[values.Outcome] = []
-        probes: dict[str, torch.Tensor] = {}
+        probes: dict[str, Probe] = {}
 
         def look() -> None:
             described = live.keys() - {one for one in products if "scale" not in one}
-            now = self._describe(module, described) if changed else []
+            now = self._describe_values(module, described) if changed else []
             outcomes.extend(self._compare_values(at, now, changed) for at in range(len(self._weights)))
             probes.update(probes_of(sealed))
+            if is_needed:
+                self.inputs()
 
         def seal() -> Seal:
             in_order = [
@@ -113,7 +125,7 @@ class Step:
             ]
             made = Seal(
                 self._weights,
-                self._inputs if changed or products or self._history else {},
+                self.inputs() if is_needed else {},
                 outputs(probes, {name for name, at in owners.items() if in_order[at]}),
                 {name: self._forms[name] for name in self._described},
                 frozenset(changed),
@@ -143,13 +155,24 @@ class Step:
             weight.zeros = list(map(self._by_attribute, weight.zeros))
         return weights
 
+    def _describe_values(self, module: nn.Module, names: set[str]) -> list[LiveWeight]:
+        """As far as their values go. Most modules are one matrix, which needs no rule of an engine's a second time."""
+        first, *others = self._weights
+        own = first.tensors.get("weight")
+        is_whole = own and own.name == "weight" and self._forms[own.name] == (own.tensor.dtype, own.tensor.shape)
+        if others or not is_whole or first.experts is not None:
+            return self._describe(module, names)
+        held = weights_of(module).items()
+        tensors = {leaf: LocalTensor(leaf, tensor) for leaf, tensor in held if leaf in names and is_plain(tensor)}
+        return [LiveWeight(tensors, first.layouts, block=engines.metadata(module, "weight").block_size)]
+
     def _by_attribute(self, local: LocalTensor) -> LocalTensor:
-        return local._replace(name=local.name.removeprefix(self.prefix))
+        return LocalTensor(local.name.removeprefix(self.prefix), *local[1:])
 
     def _looks_the_same(self, name: str, entry: LiveTensor | None) -> bool:
         if entry is None or self._forms.get(name) != (entry.tensor.dtype, entry.tensor.shape):
             return False
-        return torch.equal(self._probes[name], probe(entry.tensor).to(self._probes[name].device))
+        return are_equal(self._probes[name], probe(entry.tensor))
 
     def _products(self, live: dict[str, LiveTensor], touched: set[str]) -> set[str]:
         weights = [entry.tensor for name, entry in live.items() if name in self._described]
@@ -196,13 +219,13 @@ class Step:
             if outcome.cause:
                 units = frozenset(Unit(at, weight.part_at(row), matrix) for matrix, row in outcome.places)
                 yield Fault(outcome.cause, outcome.detail, name, units)
-            elif name in seal.outputs and not seal.outputs[name].sums.any() and self._probes[name].any():
+            elif name in seal.outputs and not any(seal.outputs[name].sums.flat) and self._probes[name].any():
                 yield Fault(Cause.ZEROED, "post-processing left it all zeros", name, seal.units(name))
 
     def _derived_now(self, module: nn.Module) -> dict[str, Output]:
         """An engine may derive tensors from the module's inputs, which are about to be gone."""
         parent, right = self._parent, {}
-        for name in engines.DERIVED if parent is not None else ():
+        for name in engines.derived_names(parent):
             rule = engines.derived(parent, name)
             tensor = getattr(parent, name, None) if rule and rule.recipe else None
             if isinstance(tensor, torch.Tensor) and source_module(parent, name) is module:

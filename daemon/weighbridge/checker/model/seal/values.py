@@ -14,8 +14,9 @@ import torch
 from weighbridge.checker import formats
 from weighbridge.checker.fingerprint import samples
 from weighbridge.checker.fingerprint.coded import Coded
-from weighbridge.checker.formats import Quantised, numbers, rounding
+from weighbridge.checker.formats import numbers, rounding
 from weighbridge.checker.formats.base import stack
+from weighbridge.checker.model.seal.forms import MOST_FORMS, form_of
 from weighbridge.checker.model.weights import LiveWeight
 from weighbridge.checker.report import Cause
 
@@ -45,29 +46,54 @@ class Outcome(NamedTuple):
     """The matrices and rows of the wrong values."""
 
 
+class _Sampling(NamedTuple):
+    """What follows from the dtypes, shapes and strides of a weight's tensors."""
+
+    shape: tuple[int, int, int]
+    rows: npt.NDArray[np.int64]
+    spacing: numbers.Spacing | None
+    """None if it is not quantised."""
+    swizzles: bool
+
+
+_KNOWN: dict[object, tuple[_Sampling, samples.Stencil]] = {}
+"""For the forms of weight that have been sampled on the host. Each comes again in every layer, and at every update."""
+
+
 def sample(weight: LiveWeight, turn: int) -> Sample | None:
     """None if its values are unknown. Each `turn` takes other rows."""
-    if (source := _source(weight)) is None:
+    if (found := _points(weight, turn)) is None:
         return None
-    lattice = _lattice(source, turn)
-    return Sample(lattice.coded.shape, *samples.take(lattice, numbers.PLACEHOLDER))
+    return Sample(found[0].shape, *samples.take(found[1], numbers.PLACEHOLDER))
 
 
-def _source(weight: LiveWeight) -> torch.Tensor | Quantised | None:
-    codes = weight.tensors["weight"].tensor if "weight" in weight.tensors else None
-    if codes is None or codes.dim() != 2 + (weight.experts is not None):
+def _points(weight: LiveWeight, turn: int, shape: tuple[int, ...] = ()) -> tuple[_Sampling, samples.Points] | None:
+    """None if its values are unknown, or if it has another shape than the one given."""
+    held = weight.held()
+    if "weight" not in held or held["weight"].dim() != 2 + (weight.experts is not None):
         return None
-    if codes.dtype in numbers.WIDE_FLOATS:
-        return stack(codes)
-    found = formats.find("weight", weight.held(), weight.metadata)
-    return found if found is not None and found.is_rounded_into else None
-
-
-def _lattice(source: torch.Tensor | Quantised, turn: int) -> samples.Lattice:
-    coded = source.coded() if isinstance(source, Quantised) else Coded.plain(source)
+    tensors, metadata = list(held.values()), weight.metadata
+    key = *held, *map(form_of, tensors), metadata.block_size, metadata.widths, turn
+    on_host = all(tensor.is_cpu for tensor in tensors)
+    if on_host and (known := _KNOWN.get(key)):
+        return (known[0], known[1].over(tensors)) if shape in ((), known[0].shape) else None
+    if held["weight"].dtype in numbers.WIDE_FLOATS:
+        coded, spacing, swizzles = Coded.plain(stack(held["weight"])), None, False
+    elif (found := formats.find("weight", held, metadata)) is not None and found.is_rounded_into:
+        coded, spacing, swizzles = found.coded(), found.spacing, found.swizzles
+    else:
+        return None
+    if shape not in ((), coded.shape):
+        return None
     matrices, height, width = coded.shape
     step = min(max(matrices * height * width // ALL_OF, 1), ROW_STEP)
-    return samples.Lattice(coded, _rows(height, step, turn * 37 % step), COLUMN_STEP if step > 1 else 1)
+    sampling = _Sampling(coded.shape, _rows(height, step, turn * 37 % step), spacing, swizzles)
+    points = samples.Lattice(coded, sampling.rows, COLUMN_STEP if step > 1 else 1).points()
+    if on_host and (stencil := points.stencil(tensors)):
+        if len(_KNOWN) >= MOST_FORMS:
+            _KNOWN.clear()
+        _KNOWN[key] = sampling, stencil
+    return sampling, points
 
 
 @functools.lru_cache(maxsize=64)
@@ -77,27 +103,25 @@ def _rows(height: int, step: int, first: int) -> npt.NDArray[np.int64]:
 
 def compare(before: Sample, weight: LiveWeight, turn: int, *, same_scales: bool) -> Outcome:
     """`same_scales`: the scales are the same numbers as before, perhaps in another order."""
-    source = _source(weight)
-    if source is None or tuple(source.shape) != before.shape:
+    if (found := _points(weight, turn, before.shape)) is None:
         return Outcome()
-    dtype, lattice, count = weight.tensors["weight"].tensor.dtype, _lattice(source, turn), before.values.size
-    if isinstance(source, Quantised):
+    (sampling, points), dtype, count = found, weight.tensors["weight"].tensor.dtype, before.values.size
+    if sampling.spacing is not None:
         own, shared = rounding.coarsest_shares(dtype)
-        allowance = rounding.Allowance(new=source.spacing, own=own, floor=before.largest * shared + rounding.TINY)
+        allowance = rounding.Allowance(new=sampling.spacing, own=own, floor=before.largest * shared + rounding.TINY)
     else:
         allowance = rounding.Allowance(least=torch.finfo(dtype).tiny)
     off, larger, non_finite, misplaced, wrong = samples.departures(
-        before.values, lattice, numbers.PLACEHOLDER, allowance.rule()
+        before.values, points, numbers.PLACEHOLDER, allowance.rule()
     )
     if not off:
         return Outcome(agreed=True)
 
     if same_scales or misplaced * samples.RUN >= REARRANGED * count:
         return Outcome()
-    may_be_swizzled = isinstance(source, Quantised) and source.swizzles
-    if may_be_swizzled and (off < FEWEST_MISSCALED or max(larger, off - larger) < ONE_SIDED * off):
+    if sampling.swizzles and (off < FEWEST_MISSCALED or max(larger, off - larger) < ONE_SIDED * off):
         return Outcome()
-    rows = lattice.rows.tolist()
+    rows = sampling.rows.tolist()
     places = frozenset((at // len(rows), rows[at % len(rows)]) for at in np.flatnonzero(wrong).tolist())
     misscaled = not misplaced and off >= rounding.WIDESPREAD * count
     cause = Cause.SCALE_CHANGED if misscaled else Cause.CHANGED

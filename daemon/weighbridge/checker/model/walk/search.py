@@ -142,6 +142,7 @@ class Search:
         self._queue: deque[tuple[_Place, str, Any, int, str]] = deque()
         self._budget = MAX_OBJECTS
         self._enters_modules = True
+        self._is_of_module = False
 
     def __iter__(self) -> Iterator[LiveTensor | Stop | None]:
         # Registered modules come first, so that a helper's reference to one never decides its name.
@@ -164,11 +165,13 @@ class Search:
             yield from self._visit(*self._queue.popleft())
 
     def of_module(self, module: nn.Module, model: str, prefix: str) -> Iterator[LiveTensor]:
-        """The tensors of one module and of its helper objects, short of any other module."""
-        self.seen[id(module)], self._enters_modules = module, False
+        """The tensors of one module and of its helper objects, short of other modules, scratch owners and configs."""
+        self.seen[id(module)], self._is_of_module = module, True
         yield from self._own(_Place(model, prefix, module, None), module, "")
         while self._queue and self._budget > 0:
-            yield from (item for item in self._visit(*self._queue.popleft()) if isinstance(item, LiveTensor))
+            for item in self._visit(*self._queue.popleft()):
+                if type(item) is LiveTensor:
+                    yield item
 
     def _too_many(self, model: str) -> Stop:
         self.is_repeatable = False
@@ -219,17 +222,20 @@ class Search:
                 kind = Kind.NON_PERSISTENT if name in module._non_persistent_buffers_set else Kind.BUFFER
                 yield from self._tensor(place, name, tensor, kind, 0, scratch)
         fields = vars(module)
-        self._enqueue(place, "", [(name, fields[name]) for name in sorted(fields.keys() - _MODULE_FIELDS)], 0, scratch)
+        names = [name for name, value in fields.items() if name not in _MODULE_FIELDS and type(value) not in ATOMS]
+        self._enqueue(place, "", [(name, fields[name]) for name in sorted(names)], 0, scratch)
 
     def _enqueue(self, place: _Place, path: str, items: Iterable[tuple[Any, Any]], depth: int, scratch: str) -> None:
         names: set[str] = set()
         for label, value in items:
             if type(value) in ATOMS:
                 continue
-            name = _label(label)
+            name = label if type(label) is str else _label(label)
             while name in names:  # Keys such as 1 and "1" must not hide one another.
                 name += "'"
             names.add(name)
+            if self._is_of_module and _is_dead_end(name, value):
+                continue
             self._queue.append((place, f"{path}.{name}" if path else name, value, depth + 1, scratch))
 
     def _tensor(
@@ -287,6 +293,23 @@ class Search:
             yield Stop(place.model, name, f"it lies more than {MAX_DEPTH} objects deep", True)
             return
         self._enqueue(place, path, fields, depth, scratch)
+
+
+def _is_dead_end(name: str, value: Any) -> bool:
+    """For a search of one module. It is made twice at each update, and most of what a module holds is such."""
+    kind: Any = type(value)
+    if kind is list or kind is tuple:
+        return ATOMS.issuperset(map(type, value))
+    if kind is types.MethodType:
+        kind = type(value.__self__)
+    # Modules share their configs.
+    return _is_foreign(kind) or (name.endswith("config") and not issubclass(kind, torch.Tensor))
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_foreign(cls: Any) -> bool:
+    is_apart = _is_machinery(cls) or engines.scratch_role(cls) is not None
+    return issubclass(cls, nn.Module) or (is_apart and not issubclass(cls, torch.Tensor))
 
 
 def _role(value: Any) -> str | None:

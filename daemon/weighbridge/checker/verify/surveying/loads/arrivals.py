@@ -85,7 +85,7 @@ def _begin(describer: Describer) -> _Watch:
     watch = _Watch({}, None if describer.family.known else set())
     arrivals = ARRIVALS[describer.root] = {}
     for prefix, module, parent in modules_of(describer.root):
-        if not any(describer.rewrites(prefix + leaf) for leaf in weights_of(module)):
+        if not any(describer.family.is_rewritten(prefix + leaf) for leaf in weights_of(module)):
             continue
         for weight in describer.weights(describer.layer(prefix, module, parent)):
             if weight.rewrite is None:

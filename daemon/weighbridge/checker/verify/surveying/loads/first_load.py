@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import torch
 
+from weighbridge.checker.fingerprint.probes import are_equal, probe
 from weighbridge.checker.fingerprint.spec import (
     ITEM_BYTES,
     LOSSY_CASTS,
@@ -18,7 +19,6 @@ from weighbridge.checker.fingerprint.spec import (
 )
 from weighbridge.checker.fingerprint.tensors import as_bits, unreadable
 from weighbridge.checker.model.describe import UNEXPLAINED, Describer, modules_of, weights_of
-from weighbridge.checker.model.seal.outputs import probe
 from weighbridge.checker.model.slices import FLOATS, Slice, dtype_name, slice_of
 from weighbridge.checker.model.weights import LiveWeight, StoredLayout, Unmappable
 from weighbridge.checker.names import kind_of
@@ -114,6 +114,5 @@ class FirstLoad:
 
     def _was_dropped(self, name: str, tensor: torch.Tensor, sample: torch.Tensor) -> bool:
         """No rewrite of varied values gives just what the memory held before."""
-        before, now = self._before.get(name), probe(tensor)
-        same = before is not None and before.shape == now.shape and torch.equal(before.cpu(), now.cpu())
+        same = name in self._before and are_equal(self._before[name], probe(tensor))
         return same and len(as_bits(sample).unique()) > 1

@@ -1,0 +1,45 @@
+"""The bits of a few elements of a tensor, spread evenly. They show most changes for almost nothing."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from weighbridge.checker.fingerprint.intrinsics import kernel, load8, prefetch
+from weighbridge.checker.fingerprint.tensors import as_bits
+
+PROBES, PROBES_FOR_EACH_SLOT = 256, 32
+
+Probe = npt.NDArray[np.uint8]
+"""(elements, the bytes of each)."""
+
+
+@kernel
+def _gather(address: Any, step: Any, out: Any) -> None:
+    for index in range(len(out)):  # Each is in a page of its own, and they can all be on their way at once.
+        prefetch(address + index * step)
+    for index in range(len(out)):
+        for byte in range(out.shape[1]):
+            out[index, byte] = load8(address + index * step, byte)
+
+
+def probe(tensor: torch.Tensor) -> Probe:
+    """The tensor must not be `unreadable`."""
+    shape, width = tensor.shape, tensor.element_size()
+    count = shape.numel()
+    step = count // max(PROBES, PROBES_FOR_EACH_SLOT * shape[0] if len(shape) > 2 else 0) | 1
+    if tensor.is_cpu and tensor.is_contiguous() and width <= 8 and not (tensor.is_conj() or tensor.is_neg()):
+        out = np.empty((-(-count // step), width), np.uint8)
+        _gather(tensor.data_ptr(), step * width, out)
+        return out
+    bits = as_bits(tensor)
+    if bits.is_contiguous():
+        taken = bits.view(-1)[::step].clone(memory_format=torch.contiguous_format)
+    else:
+        taken = bits.take(torch.arange(0, bits.numel(), step, device=bits.device))
+    return taken.cpu().numpy().view(np.uint8).reshape(-1, bits.element_size())
+
+
+def are_equal(one: Probe, other: Probe) -> bool:
+    return one.shape == other.shape and one.tobytes() == other.tobytes()
