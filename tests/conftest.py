@@ -47,3 +47,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         # Under xdist a file's tests stay with its fixtures, and a server's tests with the server.
         item.add_marker(pytest.mark.xdist_group(group.replace("/", ".")))
+
+
+@pytest.fixture
+def threads():
+    """Sets torch's thread count, which the kernels follow, for one test."""
+    import torch
+
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -8,8 +8,10 @@ import torch
 
 from tests.checker.quantisers import normal
 from tests.kernels import kernel_cases
+from weighbridge.checker import formats
 from weighbridge.checker.fingerprint import samples
 from weighbridge.checker.fingerprint.coded import Coded
+from weighbridge.checker.fingerprint.probes import probe
 from weighbridge.checker.formats.rounding import Allowance
 
 ROWS = np.array([1, 130, 135])
@@ -52,3 +54,29 @@ def test_departures_are_counted_by_kind_and_row(dtype, turned):
 def test_rows_that_the_weight_lacks_are_refused():
     with pytest.raises(ValueError, match="too small"):
         samples.Lattice(Coded.plain(normal(1, 135, 8)), ROWS, 1).points()
+
+
+def test_a_stencil_takes_the_same_points_from_other_memory():
+    def lattice(codes, scales):
+        weight = formats.find("weight", {"weight": codes, "weight_scale_inv": scales}, formats.Metadata((128, 128)))
+        return samples.Lattice(weight.coded(), ROWS, 15)
+
+    first, second = ([(normal(136, 256) * k).to(torch.float8_e4m3fn), torch.rand(2, 2) + k] for k in (100, 3000))
+    stencil = lattice(*first).points().stencil(first)
+    expected = second[0].float() * second[1].repeat_interleave(128, 0)[:136].repeat_interleave(128, 1)
+    np.testing.assert_array_equal(samples.take(stencil.over(second), math.inf)[0], expected[ROWS, ::15])
+    assert lattice(*first).gathered().points().stencil(first) is None
+    assert lattice(*first).points().stencil([*first, first[1].view(-1)]) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "view",
+    [lambda t: t, lambda t: t[1].T, lambda t: t[:, 1:, ::2], lambda t: t.permute(2, 0, 1), lambda t: t[0, 0, 5]],
+)
+def test_a_probe_is_evenly_spaced_elements_in_the_order_of_their_indices(view, dtype):
+    tensor = view((torch.rand(3, 50, 40) * 200).to(dtype))
+    found, flat = probe(tensor), tensor.flatten()
+    assert len(found) >= min(len(flat), 256)
+    taken = torch.from_numpy(found).view(dtype).flatten()
+    assert any(taken.equal(flat[::step]) for step in range(1, 30, 2))

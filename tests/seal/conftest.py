@@ -4,6 +4,14 @@ import pytest
 
 from tests.support.pretend_gpu import checkpoints
 from tests.support.pretend_gpu.process import PretendGpu
+from tests.verify import engine
+from weighbridge.checker.verify import manifest_of_checkpoint
+
+
+@pytest.fixture
+def manifest(tmp_path_factory):
+    """Of a model's weights as they are now."""
+    return lambda model: manifest_of_checkpoint(engine.saved(model.state_dict(), tmp_path_factory.mktemp("weights")))
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from tests.verify import engine
 from weighbridge.checker import BadInput, WeightChecker, sealing
 from weighbridge.checker.model.seal import history, passes, values
 from weighbridge.checker.model.seal.record import SEALS
-from weighbridge.checker.verify import SurveyPlan, judge_replicas, manifest_of_checkpoint, survey
+from weighbridge.checker.verify import SurveyPlan, judge_replicas, survey
 
 FP8 = torch.float8_e4m3fn
 
@@ -21,12 +21,6 @@ FP8 = torch.float8_e4m3fn
 def make(seed=0, outputs=256):
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(512, outputs), nn.Linear(outputs, 512, bias=False)).bfloat16().requires_grad_(False)
-
-
-@pytest.fixture
-def manifest(tmp_path_factory):
-    """Of a model's weights as they are now."""
-    return lambda model: manifest_of_checkpoint(engine.saved(model.state_dict(), tmp_path_factory.mktemp("weights")))
 
 
 def shuffle(layer):
@@ -348,3 +342,38 @@ def test_hidden_nan_under_a_seal_in_doubt_is_inconclusive(manifest):
         shuffle_as_words(model[1])
     SEALS[model[1]] = replace(SEALS[model[1]], doubt=history.PARTLY)
     assert WeightChecker(model).verify(reference).verdict.name == "INCONCLUSIVE"
+
+
+@pytest.mark.parametrize("element", range(4))
+def test_each_byte_of_a_word_counts(element, manifest):
+    model = make()
+    reference = manifest(model)
+    with sealing(model):
+        quantise_and_shuffle(model[0])
+    with flipped(model[0].weight, 1000 + element):
+        assert errors(WeightChecker(model).verify(reference)) == {("0.weight", "changed")}
+
+
+@pytest.mark.parametrize(
+    "move",
+    [lambda codes: codes.T.contiguous().T, lambda codes: torch.cat([codes[:, :1], codes], dim=1)[:, 1:]],
+    ids=["by columns", "at an odd address"],
+)
+def test_sealed_codes_may_move_to_memory_that_cannot_be_read_as_words(move, manifest):
+    model = make()
+    reference = manifest(model)
+    with sealing(model):
+        quantise_and_shuffle(model[0])
+    model[0].weight.data = move(model[0].weight.view(torch.uint8)).view(FP8)
+    assert_proved(WeightChecker(model).verify(reference))
+    with flipped(model[0].weight, 5):
+        assert causes(WeightChecker(model).verify(reference)) == {"changed"}
+
+
+@pytest.mark.parametrize("col", range(1, 5))
+def test_nan_among_sealed_codes_fails_all_replicas(col):
+    model = make()
+    with sealing(model):
+        quantise_and_shuffle(model[0])
+        model[0].weight[100, col] = torch.nan
+    assert [causes(report) for report in among_replicas(model, model)] == [{"non_finite"}] * 2

@@ -1,5 +1,7 @@
 """Describes strided memory to the kernels."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -79,3 +81,22 @@ def row_stride_of(sizes: Sequence[int], strides: Sequence[int]) -> int | None:
             return None
         span = step * length
     return stride
+
+
+@functools.lru_cache(maxsize=4096)
+def sums_for(shape: tuple[int, ...], stacked: bool, row: int, col: int, band_rows: int) -> tuple[int, int, int]:
+    """The matrices, the bands of each, and the rows of a band, where 0 stands for all."""
+    check_offsets(row, col, band_rows)
+    band_rows = band_rows or MAX_OFFSET
+    return shape[0] if stacked else 1, count_bands(row, math.prod(shape[stacked:-1]), band_rows), band_rows
+
+
+@functools.lru_cache(maxsize=4096)
+def steps_of(shape: tuple[int, ...], strides: tuple[int, ...], stacked: bool) -> tuple[int, ...] | None:
+    """A job's three sizes and three strides. None if no one stride steps through the rows."""
+    matrices, matrix_stride = (shape[0], strides[0]) if stacked else (1, 0)
+    shape, strides = shape[stacked:] or (1,), strides[stacked:] or (1,)
+    row_stride = strides[0] if len(shape) == 2 else row_stride_of(shape[:-1], strides[:-1])
+    if row_stride is None:
+        return None
+    return matrices, math.prod(shape[:-1]), shape[-1], matrix_stride, row_stride, strides[-1]

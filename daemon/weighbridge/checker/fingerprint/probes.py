@@ -7,6 +7,7 @@ import numpy.typing as npt
 import torch
 
 from weighbridge.checker.fingerprint.intrinsics import kernel, load8, prefetch
+from weighbridge.checker.fingerprint.jobs import steps_of
 from weighbridge.checker.fingerprint.tensors import as_bits
 
 PROBES, PROBES_FOR_EACH_SLOT = 256, 32
@@ -16,22 +17,25 @@ Probe = npt.NDArray[np.uint8]
 
 
 @kernel
-def _gather(address: Any, step: Any, out: Any) -> None:
+def _gather(address: Any, step: Any, cols: Any, row_stride: Any, col_stride: Any, out: Any) -> None:
+    places, width = np.empty(len(out), np.int64), out.shape[1]
     for index in range(len(out)):  # Each is in a page of its own, and they can all be on their way at once.
-        prefetch(address + index * step)
+        row, col = divmod(index * step, cols)
+        places[index] = address + (row * row_stride + col * col_stride) * width
+        prefetch(places[index])
     for index in range(len(out)):
-        for byte in range(out.shape[1]):
-            out[index, byte] = load8(address + index * step, byte)
+        for byte in range(width):
+            out[index, byte] = load8(places[index], byte)
 
 
 def probe(tensor: torch.Tensor) -> Probe:
     """The tensor must not be `unreadable`."""
     shape, width = tensor.shape, tensor.element_size()
-    count = shape.numel()
-    step = count // max(PROBES, PROBES_FOR_EACH_SLOT * shape[0] if len(shape) > 2 else 0) | 1
-    if tensor.is_cpu and tensor.is_contiguous() and width <= 8 and not (tensor.is_conj() or tensor.is_neg()):
-        out = np.empty((-(-count // step), width), np.uint8)
-        _gather(tensor.data_ptr(), step * width, out)
+    step = shape.numel() // max(PROBES, PROBES_FOR_EACH_SLOT * shape[0] if len(shape) > 2 else 0) | 1
+    steps = steps_of(shape, tensor.stride(), False)
+    if steps and tensor.is_cpu and width <= 8 and not (tensor.is_conj() or tensor.is_neg()):
+        out = np.empty((-(-shape.numel() // step), width), np.uint8)
+        _gather(tensor.data_ptr(), step, steps[2], steps[4], steps[5], out)
         return out
     bits = as_bits(tensor)
     if bits.is_contiguous():

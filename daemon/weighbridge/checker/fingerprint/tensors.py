@@ -1,6 +1,5 @@
 """Fingerprints of torch tensors, of any dtype and strides, on any device."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +16,7 @@ from weighbridge.checker.fingerprint.decoding import ValueWork
 from weighbridge.checker.fingerprint.devices.mapped import is_unmapped
 from weighbridge.checker.fingerprint.devices.queue import DeviceQueue
 from weighbridge.checker.fingerprint.devices.reads import INTEGERS, BitsRead, ValuesRead
-from weighbridge.checker.fingerprint.jobs import MAX_OFFSET, Job, Table, check_offsets, count_bands, row_stride_of
+from weighbridge.checker.fingerprint.jobs import Job, Table, steps_of, sums_for
 from weighbridge.checker.fingerprint.keys import Sums, column_keys, row_keys
 from weighbridge.checker.fingerprint.threads import idle
 from weighbridge.checker.pauses import is_sliced, paced, pause_point
@@ -109,7 +108,7 @@ class Batch:
         tensor, row, col, band_rows, stacked, temporary = piece
         if not checked and (reason := unreadable(tensor)):
             raise BadInput(f"the tensor cannot be fingerprinted: {reason}")
-        matrices, bands, band_rows = _bands_of(tensor.shape, stacked, row, col, band_rows)
+        matrices, bands, band_rows = sums_for(tensor.shape, stacked, row, col, band_rows)
         place, out = len(self._places), self._reserve(matrices, bands)
         found = self._reserve(matrices, 1) if limit else 0
         if tensor.numel():
@@ -228,7 +227,7 @@ class Batch:
                 place = place._replace(col=2 * place.col)
             self._read(bits, stacked, place, True)
             return
-        if (steps := _steps_of(tensor.shape, tensor.stride(), stacked)) is None:
+        if (steps := steps_of(tensor.shape, tensor.stride(), stacked)) is None:
             self._read_in_parts(as_bits(tensor), stacked, place)
             return
         job = Job._make((tensor.data_ptr(), width, *steps, *place[8:]))
@@ -257,25 +256,6 @@ class Batch:
                 self._read(bits[first : first + step].contiguous(), stacked, moved, True)
             else:
                 self._read(bits[first], False, moved, True)
-
-
-@functools.lru_cache(maxsize=4096)
-def _bands_of(shape: torch.Size, stacked: bool, row: int, col: int, band_rows: int) -> tuple[int, int, int]:
-    """The matrices, the bands of each, and the rows of a band."""
-    check_offsets(row, col, band_rows)
-    band_rows = band_rows or MAX_OFFSET
-    return shape[0] if stacked else 1, count_bands(row, math.prod(shape[stacked:-1]), band_rows), band_rows
-
-
-@functools.lru_cache(maxsize=4096)
-def _steps_of(shape: tuple[int, ...], strides: tuple[int, ...], stacked: bool) -> tuple[int, ...] | None:
-    """A job's three sizes and three strides. None if no one stride steps through the rows."""
-    matrices, matrix_stride = (shape[0], strides[0]) if stacked else (1, 0)
-    shape, strides = shape[stacked:] or (1,), strides[stacked:] or (1,)
-    row_stride = strides[0] if len(shape) == 2 else row_stride_of(shape[:-1], strides[:-1])
-    if row_stride is None:
-        return None
-    return matrices, math.prod(shape[:-1]), shape[-1], matrix_stride, row_stride, strides[-1]
 
 
 def band_sums(pieces: Iterable[Piece]) -> list[Sums]:

@@ -300,6 +300,8 @@ def _is_dead_end(name: str, value: Any) -> bool:
     kind: Any = type(value)
     if kind is list or kind is tuple:
         return ATOMS.issuperset(map(type, value))
+    if kind is types.FunctionType:
+        return not value.__closure__
     if kind is types.MethodType:
         kind = type(value.__self__)
     # Modules share their configs.
