@@ -2,10 +2,11 @@
 
     python benchmarks/seal.py
 
-Needs 3 GiB of memory. Exits 1 if a target is missed.
+Needs 6 GiB of memory and 1 GiB in the temporary folder. Exits 1 if a target is missed.
 """
 
 import sys
+import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -14,6 +15,8 @@ import torch
 from torch import nn
 
 from benchmarks.verify import MIB, Table, dense, mixture, seconds
+from tests.support.pretend_gpu import checkpoints
+from tests.support.pretend_gpu.process import PretendGpu
 from weighbridge.checker import Hints, WeightChecker, sealing
 from weighbridge.checker.model.seal import hooks
 from weighbridge.checker.model.seal.record import SEALS
@@ -101,6 +104,12 @@ def kept_bytes(model):
     return sum(one.nbytes for one in (*inputs, *outputs, *(copy for copy in copies if not copy.is_meta)))
 
 
+def add_row(table, what, times):
+    compare, added = map(min, zip(*times, strict=True))
+    figure = f"{added / compare:.2f}x ({added * 1e3:.0f} ms, {compare * 1e3:.0f} ms)"
+    table.row(what, figure, "<= 3x", added <= 3 * compare)
+
+
 def measure(table, name, model, step):
     """The compare is of the weights as they are loaded."""
     loaded = {key: tensor.clone() for key, tensor in model.state_dict().items()}
@@ -118,11 +127,49 @@ def measure(table, name, model, step):
         rounds[way].append((seconds(checker.compare), way(model, step)))
     print(f"{name}, {size // MIB} MiB")
     for what, times in zip(("sealing()", "a plugin's seals"), rounds.values(), strict=True):
-        compare, added = map(min, zip(*times, strict=True))
-        figure = f"{added / compare:.2f}x ({added * 1e3:.0f} ms, {compare * 1e3:.0f} ms)"
-        table.row(f"  {what} / compare", figure, "<= 3x", added <= 3 * compare)
+        add_row(table, f"  {what} / compare", times)
     kept = kept_bytes(model)
     table.row("  host memory that the seal keeps", f"{kept / 1024:.0f} KiB", "< 1%", kept < size / 100)
+
+
+def loads_by_sglang(rank):
+    """For each load, the seconds of a compare and those that the plugin's seals add. Only SGLang sees the pretence."""
+    around, added, times = hooks._around_step, [], []
+
+    def timed(step, *args):
+        def own():
+            with pretence:
+                added.append(-seconds(step))
+
+        with torch.overrides._pop_mode_temporarily() as pretence:
+            added.append(seconds(lambda: around(own, *args)))
+
+    hooks._around_step = timed
+    for _ in range(ROUNDS):
+        added.clear()
+        rank.model = rank.checker = None
+        rank.load()
+        with torch.overrides._pop_mode_temporarily():
+            rank.checker.snapshot()
+            times.append((seconds(rank.checker.compare), sum(added)))
+    return times
+
+
+def measure_sglang(table):
+    print("SGLang's own loader, on a pretended B200, with one thread")
+    names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
+    gpu = PretendGpu(100)
+    try:
+        for name, case, sizes in (
+            ("Qwen3-8B layers in FP8, requantised to UE8M0", "qwen3-fp8", (2, 4096, 32, 8, 12288)),
+            ("Qwen3-1.7B layers in bf16, left as they are", "qwen3-bf16", (8, 2048, 16, 8, 6144)),
+            ("Qwen3-1.7B layers in FP8, requantised to UE8M0", "qwen3-fp8", (8, 2048, 16, 8, 6144)),
+        ):
+            with tempfile.TemporaryDirectory() as folder:
+                checkpoints.make(case, folder, **dict(zip(names, sizes, strict=True)))
+                add_row(table, f"  {name}", gpu.run(loads_by_sglang, folder)[0])
+    finally:
+        gpu.close()
 
 
 def main():
@@ -134,6 +181,7 @@ def main():
     measure(table, "FP8 experts, requantised", to_fp8(qwen_experts()), requantise)
     small = dense(8, 2048, 16, 8, 128, 6144)[0]
     measure(table, "Qwen3-1.7B layers, to FP8", small, to_fp8)
+    measure_sglang(table)
     return table.missed
 
 

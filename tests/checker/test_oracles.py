@@ -11,7 +11,7 @@ from tests.checker.quantisers import holder
 from tests.support.sglang_process import call_with_sglang
 from weighbridge.checker import Cause, WeightChecker
 from weighbridge.checker.fingerprint.coded import Coded
-from weighbridge.checker.fingerprint.differences import Window
+from weighbridge.checker.fingerprint.cpu.differences import Window
 from weighbridge.checker.fingerprint.tensors import fingerprint
 from weighbridge.checker.formats import FORMATS
 from weighbridge.checker.formats.rounding import Allowance, Tally

@@ -10,7 +10,7 @@ from tests.checker.fault_cases import CASES, QKV, flip_bit, qkv
 from tests.checker.helpers import causes
 from tests.checker.quantisers import holder, normal
 from weighbridge.checker import BadInput, WeightChecker
-from weighbridge.checker.fingerprint.cpu import Work
+from weighbridge.checker.fingerprint.cpu.sums import Work
 from weighbridge.checker.fingerprint.tensors import Batch
 from weighbridge.checker.snapshots import scrub
 

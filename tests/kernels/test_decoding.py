@@ -10,9 +10,9 @@ import torch
 from tests.checker.quantisers import E2M1, FP8, block_fp8, normal
 from tests.kernels import kernel_cases
 from weighbridge.checker import formats
-from weighbridge.checker.fingerprint import decoding, differences, intrinsics
 from weighbridge.checker.fingerprint.coded import Coded, Field, Number
-from weighbridge.checker.fingerprint.differences import Window
+from weighbridge.checker.fingerprint.cpu import decoding, differences, intrinsics
+from weighbridge.checker.fingerprint.cpu.differences import Window
 from weighbridge.checker.fingerprint.finite import has_non_finite, limit_of, matrices_that_reach
 from weighbridge.checker.fingerprint.tensors import Batch, Piece, band_sums, fingerprint, value_from
 from weighbridge.checker.formats import numbers

@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 import weighbridge.checker
 from tests.kernels.kernel_cases import sums_by
 from weighbridge.checker import BadInput
-from weighbridge.checker.fingerprint import MASK, cpu, devices, keys, tensors
+from weighbridge.checker.fingerprint import MASK, devices, keys, tensors
 from weighbridge.checker.fingerprint.arrays import array_band_sums, fingerprint_array
 from weighbridge.checker.fingerprint.devices import reference
 from weighbridge.checker.fingerprint.tensors import Piece, band_sums, fingerprint, fingerprint_shard
 
+TASK_BYTES = "weighbridge.checker.fingerprint.cpu.sums.TASK_BYTES"
 law = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
@@ -155,7 +156,7 @@ def test_expanded_and_conjugate_views_count_by_what_they_show():
 def test_thread_count_makes_no_difference(some, thread_count, task_bytes):
     pieces = [Piece(tensor, band_rows=3) for tensor in some]
     alone = band_sums(pieces)
-    with mock.patch.object(cpu, "TASK_BYTES", task_bytes), mock.patch("torch.get_num_threads", lambda: thread_count):
+    with mock.patch(TASK_BYTES, task_bytes), mock.patch("torch.get_num_threads", lambda: thread_count):
         assert [sums.tolist() for sums in band_sums(pieces)] == [sums.tolist() for sums in alone]
 
 
@@ -171,7 +172,7 @@ def test_kernel_makes_no_difference(tensor, row, band_rows, stacked, chunk):
 def test_rows_longer_than_the_table_of_keys_agree_with_the_reference(threads):
     threads(2)
     pieces = [Piece(random_tensor((3, 150_001), torch.bfloat16), 1, 9, 2), Piece(random_tensor((700, 9), torch.int8).T)]
-    with mock.patch.object(cpu, "TASK_BYTES", 100_000):
+    with mock.patch(TASK_BYTES, 100_000):
         assert [sums.tolist() for sums in band_sums(pieces)] == [
             sums.tolist() for sums in sums_by(reference.run, pieces)
         ]
@@ -233,7 +234,7 @@ def test_arrays_need_no_torch_nor_a_writable_folder_and_survive_a_fork(tmp_path)
     copy = tmp_path / "weighbridge" / "checker"
     shutil.copytree(Path(weighbridge.checker.__file__).parent, copy, ignore=shutil.ignore_patterns("__pycache__"))
     # A file where a folder is wanted stops even root from writing.
-    for blocked in (copy / "fingerprint" / "__pycache__", tmp_path / "home"):
+    for blocked in (copy / "fingerprint" / "cpu" / "__pycache__", tmp_path / "home"):
         blocked.touch()
     environment = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
     environment |= {"HOME": str(tmp_path / "home"), "XDG_CACHE_HOME": str(tmp_path / "home")}

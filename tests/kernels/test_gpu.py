@@ -14,7 +14,8 @@ import torch
 from tests.checker.helpers import causes, snapshotted
 from tests.checker.quantisers import block_fp8, halvable, holder, mxfp4, normal, pack_ue8m0
 from tests.kernels import kernel_cases
-from weighbridge.checker.fingerprint import devices, samples
+from weighbridge.checker.fingerprint import devices
+from weighbridge.checker.fingerprint.cpu import samples
 from weighbridge.checker.fingerprint.devices import mapped
 from weighbridge.checker.fingerprint.finite import limit_of, matrices_that_reach
 from weighbridge.checker.fingerprint.tensors import Batch, fingerprint

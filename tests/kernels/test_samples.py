@@ -9,8 +9,8 @@ import torch
 from tests.checker.quantisers import normal
 from tests.kernels import kernel_cases
 from weighbridge.checker import formats
-from weighbridge.checker.fingerprint import samples
 from weighbridge.checker.fingerprint.coded import Coded
+from weighbridge.checker.fingerprint.cpu import samples
 from weighbridge.checker.fingerprint.probes import probe
 from weighbridge.checker.formats.rounding import Allowance
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tests.kernels.test_fingerprint import by_definition, random_tensor
-from weighbridge.checker.fingerprint import keys, vectors
+from weighbridge.checker.fingerprint import keys
+from weighbridge.checker.fingerprint.cpu import vectors
 from weighbridge.checker.fingerprint.finite import limit_of
 from weighbridge.checker.fingerprint.tensors import Batch, Piece
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from tests.kernels.kernel_cases import sums_by
-from weighbridge.checker.fingerprint import openmp
+from weighbridge.checker.fingerprint.cpu import openmp
+from weighbridge.checker.fingerprint.cpu.threads import Team
 from weighbridge.checker.fingerprint.devices import reference
 from weighbridge.checker.fingerprint.tensors import Batch, Piece, band_sums
-from weighbridge.checker.fingerprint.threads import Team
 
 IN_A_NEW_PROCESS = """
 import os, signal, sys, torch

@@ -8,11 +8,11 @@ from tests.seal.helpers import assert_proved, errors, flipped
 from tests.seal.test_sealing import quantise, shuffle
 from tests.verify import engine
 from weighbridge.checker import Hints, WeightChecker
-from weighbridge.checker.fingerprint.cpu import Work
+from weighbridge.checker.fingerprint.cpu.sums import Work
 from weighbridge.checker.model.seal import hooks
 from weighbridge.checker.model.seal.outputs import own_tensors
 from weighbridge.checker.report import TARGET
-from weighbridge.checker.verify import SurveyPlan, judge, survey
+from weighbridge.checker.verify import SurveyPlan, judge, manifest_of_checkpoint, survey
 
 LAYERS = 4
 
@@ -40,13 +40,13 @@ def post_process(model, steps):
         def process_weights_after_loading(self, module):
             todo.pop(0)(module)
 
-    todo = list(steps)
-    for layer in model.layers:
-        layer.proj.quant_method = Method()
+    todo, modules = list(steps), [one for layer in model.layers for one in layer.children()]
+    for module in modules:
+        module.quant_method = Method()
     hooks.follow(model, TARGET, Hints)
     hooks.note_load(model)
-    for layer in model.layers:
-        layer.proj.quant_method.process_weights_after_loading(layer.proj)
+    for module in modules:
+        module.quant_method.process_weights_after_loading(module)
 
 
 def leave(module):
@@ -137,3 +137,21 @@ def test_a_modules_helpers_are_searched_and_its_configs_and_communicators_are_no
     facts = {"group": group, "quant_config": config, "bound": helper.method, "closure": lambda: held}
     module = engine.module({"weight": torch.ones(2, 2)}, sizes=[1, 2], pair=(1, torch.ones(6)), **facts)
     assert own_tensors(module, TARGET, "").keys() == {"weight", "pair.1", "bound.__self__.codes", "closure.held"}
+
+
+def test_fused_twins_in_one_buffer_are_read_at_their_own_offsets(tmp_path):
+    torch.manual_seed(0)
+    buffer = torch.randn(LAYERS, 512, 256).bfloat16()
+    facts = {"output_partition_sizes": [256, 256], "gather_output": False}
+    fused = [engine.module({"weight": weight}, **facts) for weight in buffer]
+    for one, weight in zip(fused, buffer, strict=True):
+        one.weight.data = weight
+    model = engine.module(layers=nn.ModuleList(engine.module(gate_up_proj=one) for one in fused))
+    stored = {
+        f"layers.{index}.{name}_proj.weight": half.clone()
+        for index, weight in enumerate(buffer)
+        for name, half in zip(("gate", "up"), weight.chunk(2), strict=True)
+    }
+    reference = manifest_of_checkpoint(engine.saved(stored, tmp_path))
+    post_process(model, [shuffle] * LAYERS)
+    assert_proved(WeightChecker(model).verify(reference))

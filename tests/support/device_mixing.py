@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from weighbridge.checker.fingerprint import decoding, devices
+from weighbridge.checker.fingerprint import devices
+from weighbridge.checker.fingerprint.cpu import decoding
 from weighbridge.checker.fingerprint.devices import mapped, reference
 from weighbridge.checker.fingerprint.devices.reads import BitsRead
 from weighbridge.checker.model.walk.search import Search

@@ -7,16 +7,18 @@ import numpy as np
 import torch
 
 from weighbridge.checker.errors import CheckerError
-from weighbridge.checker.fingerprint import cpu, decoding, devices, samples
+from weighbridge.checker.fingerprint import devices
 from weighbridge.checker.fingerprint.arrays import fingerprint_array
 from weighbridge.checker.fingerprint.coded import Coded
+from weighbridge.checker.fingerprint.cpu import decoding, samples
+from weighbridge.checker.fingerprint.cpu.differences import Window
+from weighbridge.checker.fingerprint.cpu.sums import Work
+from weighbridge.checker.fingerprint.cpu.threads import ALONE
 from weighbridge.checker.fingerprint.devices.known_answers import gives_known_answers
 from weighbridge.checker.fingerprint.devices.mapped import is_unmapped
 from weighbridge.checker.fingerprint.devices.reads import BitsRead, Read
-from weighbridge.checker.fingerprint.differences import Window
 from weighbridge.checker.fingerprint.probes import probe
 from weighbridge.checker.fingerprint.spec import Spec
-from weighbridge.checker.fingerprint.threads import ALONE
 from weighbridge.checker.formats.rounding import Allowance, Tally, largest_in, may_be_beyond
 from weighbridge.checker.verify.reference import band_kernel
 
@@ -38,7 +40,7 @@ def prepare(device: torch.device) -> None:
 
 def _on_host(reads: Sequence[Read], out: torch.Tensor, base: int) -> None:
     sums, values = out.numpy().view(np.uint64), decoding.ValueWork()
-    cpu.Work([read.job.moved(base) for read in reads if isinstance(read, BitsRead)]).add_all(sums, ALONE)
+    Work([read.job.moved(base) for read in reads if isinstance(read, BitsRead)]).add_all(sums, ALONE)
     for read in reads:
         if not isinstance(read, BitsRead):
             values.add(read.coded, read.out - base)

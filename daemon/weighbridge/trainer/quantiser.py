@@ -6,7 +6,7 @@ import torch
 
 from weighbridge.checker import formats
 from weighbridge.checker.fingerprint.coded import Coded
-from weighbridge.checker.fingerprint.differences import Window
+from weighbridge.checker.fingerprint.cpu.differences import Window
 from weighbridge.checker.formats import Metadata, Quantised, numbers, rounding
 from weighbridge.checker.report import Cause
 from weighbridge.checker.verify.reference.manifest import SenderFault

@@ -267,15 +267,18 @@ FORMATS = {
 }
 
 
-def make(case, folder, seed=0):
-    """Writes the checkpoint of `case` into `folder`, and returns its path. Another seed gives other weights."""
+def make(case, folder, seed=0, **sizes):
+    """Writes the checkpoint of `case` into `folder`, and returns its path. Another seed gives other weights.
+
+    `sizes` replace settings of its config.
+    """
     if case not in CASES:
         raise ValueError(f"no case {case!r}; the cases are {', '.join(CASES)}")
     folder = Path(folder)
     architecture, format_name = case.split("-")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        _save_bf16(architecture, folder)
+        _save_bf16(architecture, folder, sizes)
         _encode(architecture, FORMATS[format_name], folder)
     return folder
 
@@ -311,7 +314,7 @@ def _write(tensors, folder):
     save_file(tensors, Path(folder, WEIGHTS), metadata={"format": "pt"})
 
 
-def _save_bf16(architecture, folder):
+def _save_bf16(architecture, folder, sizes):
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -319,7 +322,7 @@ def _save_bf16(architecture, folder):
     builder = (
         transformers.AutoModelForImageTextToText if "vision_config" in settings else transformers.AutoModelForCausalLM
     )
-    model = builder.from_config(transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings)))
+    model = builder.from_config(transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings | sizes)))
     for tensor in model.state_dict().values():
         tensor.add_(torch.randn_like(tensor), alpha=0.02)  # so that no two tensors are equal, not even norms
     model.to(torch.bfloat16).save_pretrained(folder)

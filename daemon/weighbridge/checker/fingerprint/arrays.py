@@ -7,10 +7,10 @@ import numpy as np
 import numpy.typing as npt
 
 from weighbridge.checker.errors import BadInput
-from weighbridge.checker.fingerprint.cpu import Work
+from weighbridge.checker.fingerprint.cpu.sums import Work
+from weighbridge.checker.fingerprint.cpu.threads import Team
 from weighbridge.checker.fingerprint.jobs import MAX_OFFSET, Job, check_offsets, count_bands, row_stride_of
 from weighbridge.checker.fingerprint.keys import Sums
-from weighbridge.checker.fingerprint.threads import Team
 
 
 def fingerprint_array(array: npt.NDArray[Any], row: int = 0, col: int = 0, *, threads: int = 1) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from weighbridge.checker.fingerprint.intrinsics import kernel, load8, prefetch
+from weighbridge.checker.fingerprint.cpu.intrinsics import kernel, load8, prefetch
 from weighbridge.checker.fingerprint.jobs import steps_of
 from weighbridge.checker.fingerprint.tensors import as_bits
 

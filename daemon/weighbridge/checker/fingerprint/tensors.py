@@ -9,16 +9,17 @@ import numpy as np
 import torch
 
 from weighbridge.checker.errors import BadInput
-from weighbridge.checker.fingerprint import MASK, devices, openmp
+from weighbridge.checker.fingerprint import MASK, devices
 from weighbridge.checker.fingerprint.coded import Coded
-from weighbridge.checker.fingerprint.cpu import Work
-from weighbridge.checker.fingerprint.decoding import ValueWork
+from weighbridge.checker.fingerprint.cpu import openmp
+from weighbridge.checker.fingerprint.cpu.decoding import ValueWork
+from weighbridge.checker.fingerprint.cpu.sums import Work
+from weighbridge.checker.fingerprint.cpu.threads import idle
 from weighbridge.checker.fingerprint.devices.mapped import is_unmapped
 from weighbridge.checker.fingerprint.devices.queue import DeviceQueue
 from weighbridge.checker.fingerprint.devices.reads import INTEGERS, BitsRead, ValuesRead
 from weighbridge.checker.fingerprint.jobs import Job, Table, steps_of, sums_for
 from weighbridge.checker.fingerprint.keys import Sums, column_keys, row_keys
-from weighbridge.checker.fingerprint.threads import idle
 from weighbridge.checker.pauses import is_sliced, paced, pause_point
 
 COPY_BYTES = 8 << 20

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from weighbridge.checker.fingerprint import differences
-from weighbridge.checker.fingerprint.differences import Window
+from weighbridge.checker.fingerprint.cpu import differences
+from weighbridge.checker.fingerprint.cpu.differences import Window
 from weighbridge.checker.formats import Quantised, numbers
 from weighbridge.checker.pauses import pause_point
 from weighbridge.checker.report import Cause

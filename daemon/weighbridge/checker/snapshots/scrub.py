@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from weighbridge.checker.errors import BadInput
-from weighbridge.checker.fingerprint.cpu import Work
+from weighbridge.checker.fingerprint.cpu.sums import Work
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.slabs import slab_at
 from weighbridge.checker.fingerprint.tensors import Batch, Piece, unreadable

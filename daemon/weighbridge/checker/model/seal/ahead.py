@@ -6,6 +6,7 @@ They read it as its twin in an earlier layer was read. A wrong guess costs a sec
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from weighbridge.checker.fingerprint.tensors import Batch, unreadable
@@ -26,11 +27,15 @@ def collect(
     batch: Batch, add: Callable[[], object], meanwhile: Callable[[], object], module: nn.Module, name: str
 ) -> None:
     """As `add()` and then `batch.collect(meanwhile)`. `name` tells the module, and the side of the step."""
+    if is_sliced() or torch.get_num_threads() == 1:
+        add()
+        batch.collect(meanwhile)
+        return
     held = [one for one in module._parameters.values() if one is not None and one.is_cpu and not unreadable(one)]
     forms, addresses = [form_of(one) for one in held], [one.data_ptr() for one in held]
     key = name.translate(NO_DIGITS), *forms
     guess, jobs = _GUESSES.get(key), None
-    if guess is None or is_sliced():
+    if guess is None:
         add()
         batch.collect(meanwhile)
     else:

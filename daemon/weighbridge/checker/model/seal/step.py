@@ -9,10 +9,10 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import nn
 
+from weighbridge.checker.fingerprint.cpu.threads import idle
 from weighbridge.checker.fingerprint.finite import has_non_finite
 from weighbridge.checker.fingerprint.probes import Probe, are_equal, probe
 from weighbridge.checker.fingerprint.tensors import Batch, as_bits, is_plain
-from weighbridge.checker.fingerprint.threads import idle
 from weighbridge.checker.formats import numbers
 from weighbridge.checker.model import engines
 from weighbridge.checker.model.derived import derived_fault, source_module

@@ -12,8 +12,8 @@ import numpy.typing as npt
 import torch
 
 from weighbridge.checker import formats
-from weighbridge.checker.fingerprint import samples
 from weighbridge.checker.fingerprint.coded import Coded
+from weighbridge.checker.fingerprint.cpu import samples
 from weighbridge.checker.formats import numbers, rounding
 from weighbridge.checker.formats.base import stack
 from weighbridge.checker.model.seal.forms import MOST_FORMS, form_of

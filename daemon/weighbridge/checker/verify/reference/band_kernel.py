@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from weighbridge.checker.fingerprint import keys
-from weighbridge.checker.fingerprint.intrinsics import kernel
+from weighbridge.checker.fingerprint.cpu.intrinsics import kernel
 from weighbridge.checker.fingerprint.spec import FIRST_NON_FINITE, Spec
 from weighbridge.checker.verify.reference.flaws import signs_of
 

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from weighbridge.checker.errors import BadInput
-from weighbridge.checker.fingerprint import keys, openmp
+from weighbridge.checker.fingerprint import keys
+from weighbridge.checker.fingerprint.cpu import openmp
+from weighbridge.checker.fingerprint.cpu.threads import ALONE
 from weighbridge.checker.fingerprint.spec import (
     FIRST_NON_FINITE,
     ITEM_BYTES,
@@ -19,7 +21,6 @@ from weighbridge.checker.fingerprint.spec import (
     stacks_experts,
 )
 from weighbridge.checker.fingerprint.tensors import as_bits, unreadable
-from weighbridge.checker.fingerprint.threads import ALONE
 from weighbridge.checker.model.slices import FLOATS, dtype_name
 from weighbridge.checker.model.weights import LocalTensor
 from weighbridge.checker.verify.reference.band_kernel import MAX_SIDE, add_bands, add_flaws

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from weighbridge.checker.fingerprint.cpu.threads import idle
 from weighbridge.checker.fingerprint.finite import non_finite_matrices
 from weighbridge.checker.fingerprint.spec import Box, Spec
 from weighbridge.checker.fingerprint.tensors import Batch
-from weighbridge.checker.fingerprint.threads import idle
 from weighbridge.checker.model.slices import Slice, add_slices
 from weighbridge.checker.model.walk.search import Key, LiveTensor
 from weighbridge.checker.report import Cause, Report, Unchecked

@@ -12,7 +12,7 @@ import torch
 from weighbridge.checker import formats
 from weighbridge.checker.errors import BadInput
 from weighbridge.checker.fingerprint.coded import Coded
-from weighbridge.checker.fingerprint.differences import Window
+from weighbridge.checker.fingerprint.cpu.differences import Window
 from weighbridge.checker.fingerprint.spec import Spec
 from weighbridge.checker.formats import numbers
 from weighbridge.checker.formats.base import stack

@@ -15,8 +15,8 @@ from numba.extending import intrinsic
 FILL = 16
 """The floats that `fill` writes."""
 
-_SHARED = ("coded", "cpu", "decoding", "differences", "intrinsics", "keys", "vectors")
-_SOURCES = f"_{zlib.crc32(b''.join(Path(__file__).with_stem(name).read_bytes() for name in _SHARED)):x}"
+_SHARED = ("../coded.py", "../keys.py", "decoding.py", "differences.py", "intrinsics.py", "sums.py", "vectors.py")
+_SOURCES = f"_{zlib.crc32(b''.join((Path(__file__).parent / name).read_bytes() for name in _SHARED)):x}"
 """It goes into each cached kernel's name. numba would miss a change to what a kernel takes from another file."""
 
 

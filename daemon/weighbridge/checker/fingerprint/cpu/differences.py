@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from weighbridge.checker.fingerprint import openmp
 from weighbridge.checker.fingerprint.coded import Coded
-from weighbridge.checker.fingerprint.decoding import (
+from weighbridge.checker.fingerprint.cpu import openmp
+from weighbridge.checker.fingerprint.cpu.decoding import (
     CODES,
     SCALES,
     SPAN,
@@ -23,7 +23,7 @@ from weighbridge.checker.fingerprint.decoding import (
     value_at,
     work_area,
 )
-from weighbridge.checker.fingerprint.intrinsics import bits_of, float_of, inline, kernel, load_float, summing_kernel
+from weighbridge.checker.fingerprint.cpu.intrinsics import bits_of, float_of, inline, kernel, load_float, summing_kernel
 
 TOTALS, PEAKS = 10, 2
 TASK_VALUES = 1 << 18

@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from weighbridge.checker.fingerprint.intrinsics import converts_halves, emit_prefetch
+from weighbridge.checker.fingerprint.cpu.intrinsics import converts_halves, emit_prefetch
 
 E4M3_STEP = 32
 """The codes that `keyed_e4m3` takes at a time."""

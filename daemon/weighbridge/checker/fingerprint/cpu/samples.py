@@ -10,7 +10,7 @@ import torch
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from weighbridge.checker.fingerprint.coded import ADDRESS, FIELD_STARTS, TABLES, Coded, Field
-from weighbridge.checker.fingerprint.decoding import (
+from weighbridge.checker.fingerprint.cpu.decoding import (
     CODES,
     SCALES,
     SPAN,
@@ -21,8 +21,8 @@ from weighbridge.checker.fingerprint.decoding import (
     value_at,
     work_area,
 )
-from weighbridge.checker.fingerprint.differences import room_at
-from weighbridge.checker.fingerprint.intrinsics import bits_of, float_of, inline, kernel, load_float, store
+from weighbridge.checker.fingerprint.cpu.differences import room_at
+from weighbridge.checker.fingerprint.cpu.intrinsics import bits_of, float_of, inline, kernel, load_float, store
 
 RUN = 8
 """Signs are compared in runs of this many sampled values, which is one row of a block."""

@@ -11,7 +11,7 @@ import numpy as np
 from numba import carray
 
 from weighbridge.checker.fingerprint import keys
-from weighbridge.checker.fingerprint.intrinsics import (
+from weighbridge.checker.fingerprint.cpu.intrinsics import (
     fetch_and_add,
     inline,
     kernel,
@@ -22,10 +22,10 @@ from weighbridge.checker.fingerprint.intrinsics import (
     native,
     pointer_to,
 )
+from weighbridge.checker.fingerprint.cpu.threads import ALONE, Team, idle
+from weighbridge.checker.fingerprint.cpu.vectors import ROW_BYTES, row_scanner
 from weighbridge.checker.fingerprint.jobs import Job, Table
 from weighbridge.checker.fingerprint.keys import Sums
-from weighbridge.checker.fingerprint.threads import ALONE, Team, idle
-from weighbridge.checker.fingerprint.vectors import ROW_BYTES, row_scanner
 from weighbridge.checker.pauses import pause_point
 
 TASK_BYTES = 8 << 20

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from weighbridge.checker.fingerprint.threads import MAX_THREADS, Team
+from weighbridge.checker.fingerprint.cpu.threads import MAX_THREADS, Team
 from weighbridge.checker.pauses import is_sliced
 
 _runtime = ctypes.CDLL(torch._C.__file__)  # A symbol is also looked for in the libraries that this one needs.

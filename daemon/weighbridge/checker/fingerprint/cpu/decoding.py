@@ -11,8 +11,7 @@ import numpy as np
 
 from weighbridge.checker.fingerprint import coded as at
 from weighbridge.checker.fingerprint.coded import Coded, Number
-from weighbridge.checker.fingerprint.cpu import fill_column_keys, peak8, row_key
-from weighbridge.checker.fingerprint.intrinsics import (
+from weighbridge.checker.fingerprint.cpu.intrinsics import (
     FILL,
     fill,
     float_of,
@@ -27,9 +26,10 @@ from weighbridge.checker.fingerprint.intrinsics import (
     prefetch,
     store,
 )
+from weighbridge.checker.fingerprint.cpu.sums import fill_column_keys, peak8, row_key
+from weighbridge.checker.fingerprint.cpu.threads import Team
+from weighbridge.checker.fingerprint.cpu.vectors import E4M3_STEP, keyed_e4m3
 from weighbridge.checker.fingerprint.keys import Sums
-from weighbridge.checker.fingerprint.threads import Team
-from weighbridge.checker.fingerprint.vectors import E4M3_STEP, keyed_e4m3
 
 TASK_VALUES = 1 << 22
 SPAN = 2048

@@ -1,0 +1,1 @@
+"""The kernels of the CPU, and the threads that run them."""
