@@ -1,6 +1,5 @@
 """Fingerprints of numpy arrays, such as views of a checkpoint file. Imports no torch, and releases the GIL."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy.typing as npt
 from weighbridge.checker.errors import BadInput
 from weighbridge.checker.fingerprint.cpu.sums import Work
 from weighbridge.checker.fingerprint.cpu.threads import Team
-from weighbridge.checker.fingerprint.jobs import MAX_OFFSET, Job, check_offsets, count_bands, row_stride_of
+from weighbridge.checker.fingerprint.jobs import Job, steps_of, sums_for
 from weighbridge.checker.fingerprint.keys import Sums
 
 
@@ -20,7 +19,6 @@ def fingerprint_array(array: npt.NDArray[Any], row: int = 0, col: int = 0, *, th
 
 def array_band_sums(array: npt.NDArray[Any], band_rows: int, row: int = 0, col: int = 0, *, threads: int = 1) -> Sums:
     """The fingerprint in parts, one for each band of the whole tensor that the shard touches. 0 rows: one band."""
-    check_offsets(row, col, band_rows)
     if array.dtype.hasobject or array.itemsize not in (1, 2, 4, 8, 16):
         raise BadInput(f"an array of {array.dtype} has no fingerprint")
     array = np.atleast_1d(array)
@@ -29,12 +27,13 @@ def array_band_sums(array: npt.NDArray[Any], band_rows: int, row: int = 0, col: 
     if array.itemsize == 16:
         array, col = np.ascontiguousarray(array).view(np.uint64), 2 * col
     width = array.itemsize
-    if any(step % width for step in array.strides) or row_stride_of(array.shape[:-1], array.strides[:-1]) is None:
+    if any(step % width for step in array.strides) or steps_of(array.shape, array.strides, False) is None:
         array = np.ascontiguousarray(array)
-    rows, band_rows = math.prod(array.shape[:-1]), band_rows or MAX_OFFSET
-    sums = np.zeros(count_bands(row, rows, band_rows), np.uint64)
+    _, bands, band_rows = sums_for(array.shape, False, row, col, band_rows)
+    sums = np.zeros(bands, np.uint64)
     if array.size:
-        strides = (0, (row_stride_of(array.shape[:-1], array.strides[:-1]) or 0) // width, array.strides[-1] // width)
-        job = Job(array.ctypes.data, width, 1, rows, array.shape[-1], *strides, row, col, band_rows, len(sums), 0)
+        steps = steps_of(array.shape, tuple(step // width for step in array.strides), False)
+        assert steps is not None
+        job = Job._make((array.ctypes.data, width, *steps, row, col, band_rows, bands, 0, 0, 0))
         Work([job]).add_all(sums, Team(threads))
     return sums

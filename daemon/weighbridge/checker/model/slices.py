@@ -57,10 +57,10 @@ class Slice:
     def band_rows(self) -> int:
         return self.spec.axes[0].step
 
-    def pieces(self, view: torch.Tensor) -> Iterator[Piece]:
-        """Their sums, one below the other, are the slice's: an array of (names, bands). `view` has its form."""
+    def pieces(self) -> Iterator[Piece]:
+        """Their sums, one below the other, are the slice's: an array of (names, bands)."""
         band_rows = 1 if self.by_rows else self.band_rows
-        view = view.to(getattr(torch, self.spec.dtype)) if self.narrow else view
+        view = self.view.to(getattr(torch, self.spec.dtype)) if self.narrow else self.view
         if self.inner is None:
             yield Piece(view, self.box[0], self.box[2], band_rows, self.stacked, self.narrow)
             return
@@ -86,7 +86,7 @@ def add_slices(slices: Sequence[Slice], batch: Batch, non_finite: set[int] | Non
     scanned, places = [], []
     for index, own in enumerate(slices):
         at = []
-        for piece in own.pieces(own.view) if own.sums is None else ():
+        for piece in own.pieces() if own.sums is None else ():
             limit = 0 if non_finite is None else limit_of(piece.tensor.dtype)
             at.append(batch.add(piece, checked=True, limit=limit))
             scanned += [(index, at[-1] + 1)] if limit else []

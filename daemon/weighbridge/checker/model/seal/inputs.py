@@ -3,19 +3,18 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from weighbridge.checker.fingerprint.finite import limit_of, non_finite_matrices
+from weighbridge.checker.fingerprint.finite import non_finite_matrices
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.tensors import Batch
-from weighbridge.checker.model.bands import Mask
 from weighbridge.checker.model.family import Family
 from weighbridge.checker.model.seal.forms import MOST_FORMS, blank, form_of, span_of
-from weighbridge.checker.model.seal.readings import Share, readings_of
+from weighbridge.checker.model.seal.readings import readings_of
 from weighbridge.checker.model.seal.record import Input, InputKey, Inputs
+from weighbridge.checker.model.slices import add_slices
 from weighbridge.checker.model.weights import LiveWeight, LocalTensor
 
 SMALL_BYTES, SMALL_SHARE = 4096, 256
@@ -24,40 +23,23 @@ SMALL_BYTES, SMALL_SHARE = 4096, 256
 _stand_in = functools.lru_cache(maxsize=MOST_FORMS)(blank)
 
 
-class Read(NamedTuple):
-    """The sums of a module's readings. It holds none of the module's memory."""
+def add_inputs(weights: Sequence[LiveWeight], family: Family, batch: Batch) -> Callable[[], Inputs]:
+    """Call what it returns once the batch is collected, and before the step."""
+    readings = [one for at, weight in enumerate(weights) for one in readings_of(at, weight, family)]
+    suspects: set[int] = set()  # A step that packs floats into integers hides a NaN from every later reading.
+    sums_of_slices = add_slices([piece for piece, _ in readings], batch, suspects)
 
-    readings: list[tuple[Sums, Mask | None, list[Share]]]
-
-    def inputs(self) -> Inputs:
+    def inputs() -> Inputs:
         found: dict[InputKey, tuple[Input, ...]] = {}
-        for sums, non_finite, shares in self.readings:
+        for at, ((piece, shares), sums) in enumerate(zip(readings, sums_of_slices(), strict=True)):
+            non_finite = non_finite_matrices(piece.view, stacked=piece.stacked) if at in suspects else None
             for key, part, band_rows, factors, starts in shares:
                 own = sums if factors is None else sums * factors
                 own = own.copy() if starts is None else np.add.reduceat(own, starts, axis=1)
                 found[key] = (*found.get(key, ()), Input(part, band_rows, own, None, non_finite))
         return found
 
-
-def add_inputs(weights: Sequence[LiveWeight], family: Family, batch: Batch) -> Callable[[], Read]:
-    """Call what it returns once the batch is collected, and before the step."""
-    pending = []
-    for at, weight in enumerate(weights):
-        for view, piece, shares in readings_of(at, weight, family):
-            # A step that packs floats into integers hides a NaN from every later reading.
-            limit = limit_of(view.dtype)
-            places = [batch.add(one, checked=True, limit=limit) for one in piece.pieces(view)]
-            pending.append((view, piece.stacked, places, limit, shares))
-
-    def read() -> Read:
-        collected, readings = batch.collected, []
-        for view, stacked, places, limit, shares in pending:
-            sums = collected[places[0]] if len(places) == 1 else np.vstack([collected[at] for at in places])
-            is_suspect = limit and any(any(collected[at + 1].flat) for at in places)
-            readings.append((sums, non_finite_matrices(view, stacked=stacked) if is_suspect else None, shares))
-        return Read(readings)
-
-    return read
+    return inputs
 
 
 def totals(inputs: Inputs, key: InputKey) -> Sums | None:

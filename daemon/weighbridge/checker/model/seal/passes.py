@@ -30,7 +30,7 @@ def begin(
 
     def add(module: nn.Module, batch: Batch) -> Pending[Step]:
         prefix, parent = places[module]
-        return Step(describer, prefix, parent, loads).begin(module, batch, alone=len(places) == 1)
+        return Step(describer, prefix, parent, loads).begin(module, batch)
 
     return _read_together({module: prefix for module, (prefix, _) in places.items()}, add, "before")
 

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -83,8 +84,8 @@ class _Reading(NamedTuple):
     shares: list[Share]
 
 
-def readings_of(at: int, weight: LiveWeight, family: Family) -> Iterator[tuple[torch.Tensor, Slice, list[Share]]]:
-    """Each view to read, its slice, and what it gives. `at` is the weight's place in its seal."""
+def readings_of(at: int, weight: LiveWeight, family: Family) -> Iterator[tuple[Slice, list[Share]]]:
+    """Each slice to read, and what it gives. `at` is the weight's place in its seal."""
     cuts = _Cuts.of(weight, family)
     if (readings := _for_any_memory(at, cuts)) is None:
         readings = _readings(at, cuts.weight([own.tensor for own in weight.tensors.values()]))
@@ -93,7 +94,7 @@ def readings_of(at: int, weight: LiveWeight, family: Family) -> Iterator[tuple[t
         if view.is_meta:
             view = weight.tensors[shares[0].key.leaf].tensor
             view = view.as_strided(*place[:2], view.storage_offset() + place[2]) if place else view
-        yield view, piece, shares
+        yield replace(piece, view=view), shares
 
 
 @functools.lru_cache(maxsize=MOST_FORMS)

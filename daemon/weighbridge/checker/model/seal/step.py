@@ -20,9 +20,9 @@ from weighbridge.checker.model.describe import Describer, weights_of
 from weighbridge.checker.model.padding import padding_faults
 from weighbridge.checker.model.seal import values
 from weighbridge.checker.model.seal.history import History
-from weighbridge.checker.model.seal.inputs import SMALL_SHARE, Read, add_inputs, let_go
+from weighbridge.checker.model.seal.inputs import SMALL_SHARE, add_inputs, let_go
 from weighbridge.checker.model.seal.outputs import Output, add_outputs, outputs_of, own_tensors, probes_of
-from weighbridge.checker.model.seal.record import Fault, Inputs, Loads, Seal, Unit, owners_among, seal_of
+from weighbridge.checker.model.seal.record import Fault, Loads, Seal, Unit, owners_among, seal_of
 from weighbridge.checker.model.walk.search import Kind, LiveTensor
 from weighbridge.checker.model.weights import LiveWeight, LocalTensor, Unmappable
 from weighbridge.checker.report import Cause
@@ -44,8 +44,8 @@ class Step:
     def __init__(self, describer: Describer, prefix: str, parent: nn.Module | None, loads: Loads) -> None:
         self._describer, self.prefix, self._parent, self._loads = describer, prefix, parent, loads
 
-    def begin(self, module: nn.Module, batch: Batch, *, alone: bool) -> Pending["Step"]:
-        """Just before the step. `alone`: no other module's sums wait for the same step."""
+    def begin(self, module: nn.Module, batch: Batch) -> Pending["Step"]:
+        """Just before the step."""
         self._earlier = earlier = seal_of(module)
         self._made = earlier.products if earlier else frozenset()
         self._runs = earlier.runs + 1 if earlier else 1
@@ -59,19 +59,13 @@ class Step:
         weights = self._describe(module, {name for name in live if name not in self._made})
         for weight in weights:
             weight.kernel_layout = ""  # Flags say what the step is going to do.
-        read = add_inputs(weights, self._describer.family, batch)
+        inputs = add_inputs(weights, self._describer.family, batch)
 
         def begun() -> Step:
-            self._read: Read | Inputs = read() if alone else read().inputs()  # A `Read` may have a sum for each row.
+            self._inputs = inputs()
             return self
 
         return Pending(partial(self._look_before, module, live, weights), begun)
-
-    def inputs(self) -> Inputs:
-        """Made when first asked for. A module that the step leaves alone needs none."""
-        if isinstance(self._read, Read):
-            self._read = self._read.inputs()
-        return self._read
 
     def _look_before(self, module: nn.Module, live: dict[str, LiveTensor], weights: list[LiveWeight]) -> None:
         self._forms = {name: (entry.tensor.dtype, entry.tensor.shape) for name, entry in live.items()}
@@ -99,14 +93,13 @@ class Step:
         changed = touched & self._described
         products = self._products(live, touched)
         if self._history and not touched and self._history.unwritten:
-            return Pending(idle, partial(self._history.renewed, self.inputs(), self._derived))
+            return Pending(idle, partial(self._history.renewed, self._inputs, self._derived))
 
         names = self._described | products if changed or products else ()
         sealed = {name: entry for name, entry in live.items() if name in names}
         owners = {name: owner[0] for name in sealed if (owner := next(owners_among(self._weights, name), None))}
         weights = {name: self._weights[at] for name, at in owners.items()}
         outputs = add_outputs(sealed, weights, self._describer.hints, batch)
-        is_needed = changed or products or self._history
         outcomes: list[values.Outcome] = []
         probes: dict[str, Probe] = {}
 
@@ -115,8 +108,6 @@ class Step:
             now = self._describe_values(module, described) if changed else []
             outcomes.extend(self._compare_values(at, now, changed) for at in range(len(self._weights)))
             probes.update(probes_of(sealed))
-            if is_needed:
-                self.inputs()
 
         def seal() -> Seal:
             in_order = [
@@ -125,7 +116,7 @@ class Step:
             ]
             made = Seal(
                 self._weights,
-                self.inputs() if is_needed else {},
+                self._inputs if changed or products or self._history else {},
                 outputs(probes, {name for name, at in owners.items() if in_order[at]}),
                 {name: self._forms[name] for name in self._described},
                 frozenset(changed),

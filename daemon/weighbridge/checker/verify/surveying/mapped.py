@@ -55,7 +55,7 @@ class MappedSoFar:
         for group, piece in slices:
             if piece.narrow or piece.inner or piece.sums is not None or group.doubt or not piece.view.numel():
                 return False
-            job = batch.job_of(batch.add(next(piece.pieces(piece.view)), checked=True))
+            job = batch.job_of(batch.add(next(piece.pieces()), checked=True))
             source = next((entry for entry in entries if job and _holds(entry.tensor, job)), None)
             if job is None or source is None:
                 return False
