@@ -57,6 +57,10 @@ class Slice:
     def band_rows(self) -> int:
         return self.spec.axes[0].step
 
+    def over(self, view: torch.Tensor) -> "Slice":
+        """The same slice of other memory."""
+        return Slice(self.names, view, self.stacked, self.spec, self.box, self.narrow, self.inner, by_rows=self.by_rows)
+
     def pieces(self) -> Iterator[Piece]:
         """Their sums, one below the other, are the slice's: an array of (names, bands)."""
         band_rows = 1 if self.by_rows else self.band_rows
@@ -95,7 +99,7 @@ def add_slices(slices: Sequence[Slice], batch: Batch, non_finite: set[int] | Non
     def sums() -> list[Sums]:
         collected = batch.collected
         if non_finite is not None:
-            non_finite.update(index for index, place in scanned if collected[place].any())
+            non_finite.update(index for index, place in scanned if np.count_nonzero(collected[place]))
         return [
             own.sums
             if own.sums is not None

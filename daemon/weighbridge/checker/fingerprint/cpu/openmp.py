@@ -6,7 +6,7 @@ They spin for milliseconds after each of torch's ops, and would take the cores f
 import ctypes
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ os.register_at_fork(after_in_child=_forked)
 
 class _TorchTeam(Team):
     def run(self, function: Callable[[Any], None], argument: Any, tasks: int, meanwhile: Callable[[], object]) -> None:
-        with self._region(function, argument) if tasks > 1 else nullcontext():
+        with self._region(function, argument):
             meanwhile()
             function(argument)
 

@@ -277,7 +277,7 @@ class Work:
         self.bytes = self._ends[-1] if self._ends else 0
 
     def add(self, low: int, high: int, out: Sums, team: Team = ALONE, meanwhile: Callable[[], object] = idle) -> None:
-        """This thread calls `meanwhile` before it joins the others."""
+        """This thread calls `meanwhile` before it joins the others. Alone it reads first, which fills the cache."""
         assert out.dtype == u64 and out.flags.c_contiguous
         high = min(high, self.bytes)
         if low >= high:
@@ -288,7 +288,11 @@ class Work:
         size = min(TASK_BYTES, max((high - low) // (TASKS_FOR_EACH * team.size), SMALLEST_TASK_BYTES))
         first = ctypes.addressof(ctypes.c_char.from_buffer(out.data))
         shared = (ctypes.c_int64 * _SHARED)(low, low, high, size, table, count, ends, _KEYS_ADDRESS, first, len(out))
-        team.run(_take_tasks().ctypes, shared, -(-(high - low) // size), meanwhile)
+        if team.size > 1 and high - low > size:
+            team.run(_take_tasks().ctypes, shared, -(-(high - low) // size), meanwhile)
+        else:
+            _take_tasks().ctypes(shared)
+            meanwhile()
         if shared[_DONE] < high:  # A C function cannot raise.
             raise MemoryError("there was no memory for the fingerprint kernel")
 
