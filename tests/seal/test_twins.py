@@ -10,7 +10,6 @@ from tests.verify import engine
 from weighbridge.checker import Hints, WeightChecker
 from weighbridge.checker.fingerprint.cpu.sums import Work
 from weighbridge.checker.model.seal import hooks
-from weighbridge.checker.model.seal.outputs import own_tensors
 from weighbridge.checker.report import TARGET
 from weighbridge.checker.verify import SurveyPlan, judge, manifest_of_checkpoint, survey
 
@@ -121,22 +120,6 @@ def test_a_twin_whose_memory_is_gone_is_not_read(manifest):
     model.layers[2].proj.weight.untyped_storage().resize_(0)
     post_process(model, [shuffle, shuffle, leave, shuffle])
     assert WeightChecker(model).verify(reference).verdict == "INCONCLUSIVE"
-
-
-def test_a_modules_helpers_are_searched_and_its_configs_and_communicators_are_not():
-    class Group:
-        def all_reduce(self):
-            pass
-
-    class Helper:
-        def method(self):
-            pass
-
-    group, config, helper, held = Group(), Helper(), Helper(), torch.ones(2)
-    group.buffer, config.table, helper.codes = torch.ones(3), torch.ones(4), torch.ones(5)
-    facts = {"group": group, "quant_config": config, "bound": helper.method, "closure": lambda: held}
-    module = engine.module({"weight": torch.ones(2, 2)}, sizes=[1, 2], pair=(1, torch.ones(6)), **facts)
-    assert own_tensors(module, TARGET, "").keys() == {"weight", "pair.1", "bound.__self__.codes", "closure.held"}
 
 
 def test_fused_twins_in_one_buffer_are_read_at_their_own_offsets(tmp_path):

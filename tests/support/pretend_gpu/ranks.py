@@ -88,9 +88,15 @@ def reload(model, tensors, *, post_process=True):
         raise UpdateRefused(error)
 
 
-def _group(rank, size):
+class _Group(SimpleNamespace):
     """A process group that knows its place, and cannot communicate."""
-    return SimpleNamespace(
+
+    def all_reduce(self, tensor):
+        raise NotImplementedError("a pretended rank has no peers")
+
+
+def _group(rank, size):
+    return _Group(
         rank=rank,
         rank_in_group=rank,
         world_size=size,

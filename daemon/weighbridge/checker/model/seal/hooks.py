@@ -16,8 +16,8 @@ from weighbridge.checker.hints import Hints
 from weighbridge.checker.model import engines
 from weighbridge.checker.model.describe import Describer, family_for, modules_of, weights_of
 from weighbridge.checker.model.family import Family
+from weighbridge.checker.model.seal.held import own_tensors
 from weighbridge.checker.model.seal.history import without_proof
-from weighbridge.checker.model.seal.outputs import own_tensors
 from weighbridge.checker.model.seal.passes import begin, finish
 from weighbridge.checker.model.seal.record import SEALS, Loads
 from weighbridge.checker.report import TARGET

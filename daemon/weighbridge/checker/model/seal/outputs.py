@@ -5,40 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import nn
 
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.probes import Probe, probe
-from weighbridge.checker.fingerprint.tensors import Batch, as_bits, unreadable
+from weighbridge.checker.fingerprint.tensors import Batch, as_bits
 from weighbridge.checker.hints import Hints
-from weighbridge.checker.model import engines
 from weighbridge.checker.model.bands import Grid, Mask, add_tensor, join
 from weighbridge.checker.model.experts import ELSEWHERE, sources
 from weighbridge.checker.model.walk.inventory import experts_of
-from weighbridge.checker.model.walk.search import LiveTensor, Search
+from weighbridge.checker.model.walk.search import LiveTensor
 from weighbridge.checker.model.weights import LiveWeight
-
-
-def own_tensors(module: nn.Module, model: str, prefix: str) -> dict[str, LiveTensor]:
-    """What a step may read or write, by attribute: the module's tensors, and those of its helper objects."""
-    found = {entry.attribute: entry for entry in Search({}).of_module(module, model, prefix)}
-    for name, child in module._modules.items():
-        if child is not None and child is engines.post_processor(module):
-            held = Search({}).of_module(child, model, f"{prefix}{name}.")
-            found |= {f"{name}.{entry.attribute}": entry for entry in held}
-    return {attribute: entry for attribute, entry in found.items() if _is_sealed(entry)}
-
-
-def _is_sealed(entry: LiveTensor) -> bool:
-    return not (
-        entry.is_workspace
-        or entry.is_runtime_scale
-        or entry.is_table
-        or entry.is_reloaded_copy
-        or any(map(entry.attribute.__contains__, engines.CACHES))
-        or unreadable(entry.tensor)
-        or not entry.tensor.numel()
-    )
 
 
 def probes_of(entries: Mapping[str, LiveTensor]) -> dict[str, Probe]:

@@ -11,7 +11,7 @@ from torch import nn
 
 from weighbridge.checker.fingerprint.cpu.threads import idle
 from weighbridge.checker.fingerprint.finite import has_non_finite
-from weighbridge.checker.fingerprint.probes import Probe, are_equal, probe
+from weighbridge.checker.fingerprint.probes import Probe, are_equal
 from weighbridge.checker.fingerprint.tensors import Batch, as_bits, is_plain
 from weighbridge.checker.formats import numbers
 from weighbridge.checker.model import engines
@@ -19,9 +19,10 @@ from weighbridge.checker.model.derived import derived_fault, source_module
 from weighbridge.checker.model.describe import Describer, weights_of
 from weighbridge.checker.model.padding import padding_faults
 from weighbridge.checker.model.seal import values
+from weighbridge.checker.model.seal.held import own_tensors
 from weighbridge.checker.model.seal.history import History
 from weighbridge.checker.model.seal.inputs import SMALL_SHARE, add_inputs, let_go
-from weighbridge.checker.model.seal.outputs import Output, add_outputs, outputs_of, own_tensors, probes_of
+from weighbridge.checker.model.seal.outputs import Output, add_outputs, outputs_of, probes_of
 from weighbridge.checker.model.seal.record import Fault, Loads, Seal, Unit, owners_among, seal_of
 from weighbridge.checker.model.walk.search import Kind, LiveTensor
 from weighbridge.checker.model.weights import LiveWeight, LocalTensor, Unmappable
@@ -88,7 +89,9 @@ class Step:
     def finish(self, module: nn.Module, batch: Batch) -> Pending[Seal]:
         """Just after the step. `module` is the same one, or what the step put in its place."""
         live = own_tensors(module, self._describer.model, self.prefix)
-        touched = {name for name in self._forms.keys() | live.keys() if not self._looks_the_same(name, live.get(name))}
+        probes = probes_of(live)
+        same = {name for name, entry in live.items() if self._looks_the_same(name, entry.tensor, probes[name])}
+        touched = (self._forms.keys() | live.keys()) - same
         # A change that the probes miss is too sparse to be a layout, and is left for a direct comparison to find.
         changed = touched & self._described
         products = self._products(live, touched)
@@ -101,13 +104,11 @@ class Step:
         weights = {name: self._weights[at] for name, at in owners.items()}
         outputs = add_outputs(sealed, weights, self._describer.hints, batch)
         outcomes: list[values.Outcome] = []
-        probes: dict[str, Probe] = {}
 
         def look() -> None:
             described = live.keys() - {one for one in products if "scale" not in one}
             now = self._describe_values(module, described) if changed else []
             outcomes.extend(self._compare_values(at, now, changed) for at in range(len(self._weights)))
-            probes.update(probes_of(sealed))
 
         def seal() -> Seal:
             in_order = [
@@ -160,10 +161,8 @@ class Step:
     def _by_attribute(self, local: LocalTensor) -> LocalTensor:
         return LocalTensor(local.name.removeprefix(self.prefix), *local[1:])
 
-    def _looks_the_same(self, name: str, entry: LiveTensor | None) -> bool:
-        if entry is None or self._forms.get(name) != (entry.tensor.dtype, entry.tensor.shape):
-            return False
-        return are_equal(self._probes[name], probe(entry.tensor))
+    def _looks_the_same(self, name: str, tensor: torch.Tensor, now: Probe) -> bool:
+        return self._forms.get(name) == (tensor.dtype, tensor.shape) and are_equal(self._probes[name], now)
 
     def _products(self, live: dict[str, LiveTensor], touched: set[str]) -> set[str]:
         weights = [entry.tensor for name, entry in live.items() if name in self._described]

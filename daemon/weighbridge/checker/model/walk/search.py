@@ -5,7 +5,7 @@ import functools
 import gc
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,7 @@ MAX_OBJECTS = 1_000_000
 MAX_SCRATCH_DEPTH = 4
 """The same within a scratch owner, whose tensors are only being listed."""
 
-_MODULE_FIELDS = frozenset(vars(nn.Module()))
+MODULE_FIELDS = frozenset(vars(nn.Module()))
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
 _MACHINERY = (
     *("logging", "threading", "asyncio", "concurrent", "multiprocessing", "unittest", "weakref", "typing", "pathlib"),
@@ -130,8 +130,15 @@ class _Place:
 class Search:
     """Yields entries, stops, and None after each bit of work that found neither."""
 
-    def __init__(self, models: Mapping[str, Any], scratch: Iterable[Any] = (), engine: Any = None) -> None:
-        self._models = models
+    def __init__(
+        self,
+        models: Mapping[str, Any],
+        scratch: Iterable[Any] = (),
+        engine: Any = None,
+        ends_at: Callable[[str, Any], bool] | None = None,
+    ) -> None:
+        """`ends_at` is given a name and an object, and says that the search is not to go there."""
+        self._models, self._ends_at = models, ends_at
         self._engine = engine
         self._scratch = {id(owner): owner for owner in scratch}
         self.seen: dict[int, Any] = {}
@@ -142,7 +149,6 @@ class Search:
         self._queue: deque[tuple[_Place, str, Any, int, str]] = deque()
         self._budget = MAX_OBJECTS
         self._enters_modules = True
-        self._is_of_module = False
 
     def __iter__(self) -> Iterator[LiveTensor | Stop | None]:
         # Registered modules come first, so that a helper's reference to one never decides its name.
@@ -165,8 +171,8 @@ class Search:
             yield from self._visit(*self._queue.popleft())
 
     def of_module(self, module: nn.Module, model: str, prefix: str) -> Iterator[LiveTensor]:
-        """The tensors of one module and of its helper objects, short of other modules, scratch owners and configs."""
-        self.seen[id(module)], self._is_of_module = module, True
+        """The tensors of one module and of its helper objects."""
+        self.seen[id(module)] = module
         yield from self._own(_Place(model, prefix, module, None), module, "")
         while self._queue and self._budget > 0:
             for item in self._visit(*self._queue.popleft()):
@@ -222,7 +228,7 @@ class Search:
                 kind = Kind.NON_PERSISTENT if name in module._non_persistent_buffers_set else Kind.BUFFER
                 yield from self._tensor(place, name, tensor, kind, 0, scratch)
         fields = vars(module)
-        names = [name for name, value in fields.items() if name not in _MODULE_FIELDS and type(value) not in ATOMS]
+        names = [name for name, value in fields.items() if name not in MODULE_FIELDS and type(value) not in ATOMS]
         self._enqueue(place, "", [(name, fields[name]) for name in sorted(names)], 0, scratch)
 
     def _enqueue(self, place: _Place, path: str, items: Iterable[tuple[Any, Any]], depth: int, scratch: str) -> None:
@@ -234,7 +240,7 @@ class Search:
             while name in names:  # Keys such as 1 and "1" must not hide one another.
                 name += "'"
             names.add(name)
-            if self._is_of_module and _is_dead_end(name, value):
+            if self._ends_at and self._ends_at(name, value):
                 continue
             self._queue.append((place, f"{path}.{name}" if path else name, value, depth + 1, scratch))
 
@@ -263,7 +269,7 @@ class Search:
             yield from self._tensor(place, path, value, Kind.ATTRIBUTE, depth, scratch)
             return
         yield None
-        if id(value) in self.seen or _is_machinery(type(value)):  # type: ignore[arg-type]
+        if id(value) in self.seen or is_machinery(type(value)):  # type: ignore[arg-type]
             return
         try:
             fields = _fields(value)
@@ -272,7 +278,7 @@ class Search:
             if not scratch:
                 yield Stop(place.model, name, f"it cannot be looked into ({error})", True)
             return
-        is_engine = bool(fields) and (value is self._engine or engines.is_engine(_attributes(value)))
+        is_engine = bool(fields) and (value is self._engine or engines.is_engine(attributes_of(value)))
         if not is_engine:
             self._enter(value)
         if not fields:
@@ -295,25 +301,6 @@ class Search:
         self._enqueue(place, path, fields, depth, scratch)
 
 
-def _is_dead_end(name: str, value: Any) -> bool:
-    """For a search of one module. It is made twice at each update, and most of what a module holds is such."""
-    kind: Any = type(value)
-    if kind is list or kind is tuple:
-        return ATOMS.issuperset(map(type, value))
-    if kind is types.FunctionType:
-        return not value.__closure__
-    if kind is types.MethodType:
-        kind = type(value.__self__)
-    # Modules share their configs.
-    return _is_foreign(kind) or (name.endswith("config") and not issubclass(kind, torch.Tensor))
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_foreign(cls: Any) -> bool:
-    is_apart = _is_machinery(cls) or engines.scratch_role(cls) is not None
-    return issubclass(cls, nn.Module) or (is_apart and not issubclass(cls, torch.Tensor))
-
-
 def _role(value: Any) -> str | None:
     role = engines.scratch_role(type(value))  # type: ignore[arg-type]
     return role and f"it belongs to {role}"
@@ -327,7 +314,7 @@ def _label(key: Any) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_machinery(cls: type) -> bool:
+def is_machinery(cls: type) -> bool:
     package = f"{cls.__module__}."
     return issubclass(cls, type | types.ModuleType | enum.Enum) or any(
         package.startswith(f"{name}.") for name in (*_MACHINERY, "weighbridge.checker", "weighbridge.agent")
@@ -356,7 +343,7 @@ def has_members(cls: type) -> bool:
     return issubclass(cls, containers | types.FunctionType | types.MethodType) or bool(_slots(cls))  # type: ignore[arg-type]
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     """The instance's dictionary, without running a `__getattr__` that might build or fetch something."""
     try:
         found = object.__getattribute__(value, "__dict__")
@@ -378,7 +365,7 @@ def _fields(value: Any) -> list[tuple[Any, Any]]:
     fields: list[tuple[Any, Any]] = []
     if isinstance(value, nn.Module):
         fields += [*value._parameters.items(), *value._buffers.items(), *value._modules.items()]
-        return fields + [item for item in vars(value).items() if item[0] not in _MODULE_FIELDS]
+        return fields + [item for item in vars(value).items() if item[0] not in MODULE_FIELDS]
     if isinstance(value, dict):
         fields += dict.items(value)
     elif isinstance(value, types.MappingProxyType):
@@ -387,7 +374,7 @@ def _fields(value: Any) -> list[tuple[Any, Any]]:
         fields += zip(value._fields, value, strict=False)
     elif isinstance(value, list | tuple | deque | set | frozenset) and not ATOMS.issuperset(map(type, value)):
         fields += enumerate(value)
-    fields += _attributes(value).items()
+    fields += attributes_of(value).items()
     for name, member in _slots(type(value)):  # type: ignore[arg-type]
         try:
             fields.append((name, member.__get__(value)))
@@ -407,7 +394,7 @@ def _unwrap(tensor: torch.Tensor) -> list[tuple[str, torch.Tensor, bool]]:
     if hasattr(tensor, "__tensor_flatten__"):
         inner = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        inner = _attributes(tensor)
+        inner = attributes_of(tensor)
     elif tensor.is_meta:
         pass
     elif tensor.is_quantized:

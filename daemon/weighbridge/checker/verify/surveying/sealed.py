@@ -8,8 +8,9 @@ from torch import nn
 
 from weighbridge.checker.fingerprint.finite import has_non_finite, limit_of
 from weighbridge.checker.fingerprint.tensors import Batch
+from weighbridge.checker.model.seal.held import own_tensors
 from weighbridge.checker.model.seal.inputs import SMALL_BYTES
-from weighbridge.checker.model.seal.outputs import Reading, own_tensors
+from weighbridge.checker.model.seal.outputs import Reading
 from weighbridge.checker.model.seal.record import MISPROCESSED, SEALS, Fault, InputKey, Seal, seal_of
 from weighbridge.checker.model.slices import FLOATS, Slice, dtype_name
 from weighbridge.checker.model.walk.inventory import Inventory

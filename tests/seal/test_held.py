@@ -1,0 +1,77 @@
+"""A seal covers a module's tensors wherever its helpers keep them. One that it missed could change unseen."""
+
+from collections import deque
+
+import pytest
+import torch
+
+from tests.verify import engine
+from weighbridge.checker.model.seal.held import own_tensors
+from weighbridge.checker.report import TARGET
+
+CODES = torch.ones(2)
+
+
+class Helper:
+    def __init__(self, **fields):
+        vars(self).update(fields)
+
+    def method(self):
+        pass
+
+
+class Slotted:
+    __slots__ = ("codes",)
+
+    def __init__(self, codes):
+        self.codes = codes
+
+
+class Group(Helper):
+    def all_reduce(self):
+        pass
+
+
+def closure_of(held):
+    return lambda: held
+
+
+def linear(**facts):
+    return engine.module({"weight": torch.ones(2, 2)}, sizes=[1, 2], **facts)
+
+
+HIDING_PLACES = {
+    "extra": CODES,
+    "extra.1": (1, CODES),
+    "extra.0": deque([CODES]),
+    "extra.key": {"key": CODES},
+    "extra.codes": Slotted(CODES),
+    "extra.held": closure_of(CODES),
+    "extra.__self__.codes": Helper(codes=CODES).method,
+    "extra._buffers": Helper(_buffers=CODES),
+    "extra.table_config": Helper(table_config=CODES),
+    "extra.a.b": Helper(a=Helper(b=CODES)),
+    "extra.a.b.c.d": Helper(a=Helper(b=Helper(c=Helper(d=CODES)))),
+}
+
+
+@pytest.mark.parametrize("name", HIDING_PLACES)
+def test_a_lone_tensor_is_found_on_the_module_and_on_its_parameter(name):
+    assert own_tensors(linear(extra=HIDING_PLACES[name]), TARGET, "").keys() == {"weight", name}
+    module = linear()
+    module.weight.extra = HIDING_PLACES[name]
+    assert own_tensors(module, TARGET, "").keys() == {"weight", f"weight.{name}"}
+
+
+def test_a_buffer_is_found():
+    module = linear()
+    module.register_buffer("codes", CODES, persistent=False)
+    assert own_tensors(module, TARGET, "").keys() == {"weight", "codes"}
+
+
+@pytest.mark.parametrize("own", [{}, {"codes": CODES}], ids=["only parameters", "an attribute too"])
+def test_configs_and_communicators_are_left_out(own):
+    module = linear(group=Group(buffer=torch.ones(3)), quant_config=Helper(table=torch.ones(4)), **own)
+    found = own_tensors(module, TARGET, "layer.")
+    assert {entry.name for entry in found.values()} == {"layer.weight", *(f"layer.{name}" for name in own)}
+    assert found["weight"].tensor is module.weight
