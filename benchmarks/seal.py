@@ -2,7 +2,7 @@
 
     python benchmarks/seal.py
 
-Needs 6 GiB of memory and 1 GiB in the temporary folder. Exits 1 if a target is missed.
+Needs 6 GiB of memory and 2 GiB in the temporary folder. Exits 1 if a target is missed.
 """
 
 import sys
@@ -158,15 +158,17 @@ def loads_by_sglang(rank):
 def measure_sglang(table):
     print("SGLang's own loader, on a pretended B200, with one thread")
     names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
+    whole = {"vocab_size": 151936, "head_dim": 128, "tie_word_embeddings": True}
     gpu = PretendGpu(100)
     try:
-        for name, case, sizes in (
-            ("Qwen3-8B layers in FP8, requantised to UE8M0", "qwen3-fp8", (2, 4096, 32, 8, 12288)),
-            ("Qwen3-1.7B layers in bf16, left as they are", "qwen3-bf16", (8, 2048, 16, 8, 6144)),
-            ("Qwen3-1.7B layers in FP8, requantised to UE8M0", "qwen3-fp8", (8, 2048, 16, 8, 6144)),
+        for name, case, sizes, others in (
+            ("Qwen3-8B layers in FP8, requantised to UE8M0", "qwen3-fp8", (2, 4096, 32, 8, 12288), {}),
+            ("Qwen3-1.7B layers in bf16, left as they are", "qwen3-bf16", (8, 2048, 16, 8, 6144), {}),
+            ("Qwen3-1.7B layers in FP8, requantised to UE8M0", "qwen3-fp8", (8, 2048, 16, 8, 6144), {}),
+            ("All of Qwen3-0.6B in FP8, requantised to UE8M0", "qwen3-fp8", (28, 1024, 16, 8, 3072), whole),
         ):
             with tempfile.TemporaryDirectory() as folder:
-                checkpoints.make(case, folder, **dict(zip(names, sizes, strict=True)))
+                checkpoints.make(case, folder, **dict(zip(names, sizes, strict=True)), **others)
                 add_row(table, f"  {name}", gpu.run(loads_by_sglang, folder)[0])
     finally:
         gpu.close()
