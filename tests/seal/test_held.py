@@ -75,3 +75,12 @@ def test_configs_and_communicators_are_left_out(own):
     found = own_tensors(module, TARGET, "layer.")
     assert {entry.name for entry in found.values()} == {"layer.weight", *(f"layer.{name}" for name in own)}
     assert found["weight"].tensor is module.weight
+
+
+def test_a_helper_that_cannot_be_looked_into_does_not_stop_the_seal():
+    class Proxy:
+        @property
+        def __dict__(self):
+            raise RuntimeError("nothing is behind it yet")
+
+    assert own_tensors(linear(extra=Proxy()), TARGET, "").keys() == {"weight"}

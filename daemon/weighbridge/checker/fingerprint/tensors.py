@@ -166,7 +166,7 @@ class Batch:
             queue.launch()
 
     def collect(self, meanwhile: Callable[[], object] = idle) -> list[Sums]:
-        """For each piece, an array of (matrices, bands). `meanwhile` is called once, as the reading begins."""
+        """For each piece, an array of (matrices, bands). `meanwhile` is called once, before the sums are ready."""
         if is_sliced():  # It may pause, and the engine must not run while threads or a device read its weights.
             meanwhile()
             meanwhile = idle

@@ -57,10 +57,6 @@ class Slice:
     def band_rows(self) -> int:
         return self.spec.axes[0].step
 
-    def over(self, view: torch.Tensor) -> "Slice":
-        """The same slice of other memory."""
-        return Slice(self.names, view, self.stacked, self.spec, self.box, self.narrow, self.inner, by_rows=self.by_rows)
-
     def pieces(self) -> Iterator[Piece]:
         """Their sums, one below the other, are the slice's: an array of (names, bands)."""
         band_rows = 1 if self.by_rows else self.band_rows

@@ -74,8 +74,8 @@ def is_marked(module: nn.Module | None, attribute: str, tensor: torch.Tensor) ->
 
 
 def is_shuffled(owner: Any) -> bool:
-    fields = getattr(owner, "__dict__", {})
-    return not fields.keys().isdisjoint(_SHUFFLE_FLAGS) and any(fields.get(flag) is True for flag in _SHUFFLE_FLAGS)
+    fields = getattr(owner, "__dict__", None)
+    return bool(fields) and any(fields.get(flag) is True for flag in _SHUFFLE_FLAGS)  # type: ignore[union-attr]
 
 
 def derived(module: nn.Module | None, attribute: str) -> Derived | None:

@@ -8,21 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from weighbridge.checker.fingerprint.tensors import is_plain, unreadable
+from weighbridge.checker.fingerprint.tensors import unreadable
 from weighbridge.checker.model import engines
-from weighbridge.checker.model.walk.search import (
-    ATOMS,
-    MODULE_FIELDS,
-    Kind,
-    LiveTensor,
-    Search,
-    attributes_of,
-    has_members,
-    is_machinery,
-)
-
-QUICK_DEPTH = 2
-"""Helpers that lie deeper are left to a search."""
+from weighbridge.checker.model.walk.search import ATOMS, LiveTensor, Search, is_machinery
 
 
 def own_tensors(module: nn.Module, model: str, prefix: str) -> dict[str, LiveTensor]:
@@ -47,32 +35,7 @@ def _is_sealed(entry: LiveTensor) -> bool:
 
 
 def _found_in(module: nn.Module, model: str, prefix: str) -> Iterable[LiveTensor]:
-    """It is asked twice at each update. Most modules hold only plain parameters, which takes no search to see."""
-    fields = [field for field in vars(module).items() if field[0] not in MODULE_FIELDS]
-    entries = []
-    for name, tensor in module._parameters.items():
-        if tensor is not None:
-            fields += vars(tensor).items() if is_plain(tensor) else [("", tensor)]
-            shuffled = engines.is_shuffled(tensor)
-            entries.append(LiveTensor(model, prefix + name, tensor, Kind.PARAMETER, module, name, shuffled=shuffled))
-    if module._buffers or _may_reach_tensors(fields, QUICK_DEPTH):
-        return Search({}, ends_at=_is_dead_end).of_module(module, model, prefix)
-    return entries
-
-
-def _may_reach_tensors(fields: Iterable[tuple[Any, Any]], depth: int) -> bool:
-    for name, value in fields:
-        kind: Any = type(value)
-        if kind in ATOMS or _is_dead_end(str(name), value):
-            continue
-        if not (depth and _has_only_attributes(kind)) or _may_reach_tensors(attributes_of(value).items(), depth - 1):
-            return True
-    return False
-
-
-@functools.lru_cache(maxsize=4096)
-def _has_only_attributes(cls: type) -> bool:
-    return not (has_members(cls) or issubclass(cls, dict | torch.Tensor))
+    return Search({}, ends_at=_is_dead_end).of_module(module, model, prefix)
 
 
 def _is_dead_end(name: str, value: Any) -> bool:

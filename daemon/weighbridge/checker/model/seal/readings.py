@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -93,7 +94,7 @@ def readings_of(at: int, weight: LiveWeight, family: Family) -> Iterator[tuple[S
         if view.is_meta:
             view = weight.tensors[shares[0].key.leaf].tensor
             view = view.as_strided(*place[:2], view.storage_offset() + place[2]) if place else view
-        yield piece.over(view), shares
+        yield replace(piece, view=view), shares
 
 
 @functools.lru_cache(maxsize=MOST_FORMS)

@@ -24,7 +24,7 @@ MAX_OBJECTS = 1_000_000
 MAX_SCRATCH_DEPTH = 4
 """The same within a scratch owner, whose tensors are only being listed."""
 
-MODULE_FIELDS = frozenset(vars(nn.Module()))
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
 _MACHINERY = (
     *("logging", "threading", "asyncio", "concurrent", "multiprocessing", "unittest", "weakref", "typing", "pathlib"),
@@ -228,7 +228,7 @@ class Search:
                 kind = Kind.NON_PERSISTENT if name in module._non_persistent_buffers_set else Kind.BUFFER
                 yield from self._tensor(place, name, tensor, kind, 0, scratch)
         fields = vars(module)
-        names = [name for name, value in fields.items() if name not in MODULE_FIELDS and type(value) not in ATOMS]
+        names = [name for name, value in fields.items() if name not in _MODULE_FIELDS and type(value) not in ATOMS]
         self._enqueue(place, "", [(name, fields[name]) for name in sorted(names)], 0, scratch)
 
     def _enqueue(self, place: _Place, path: str, items: Iterable[tuple[Any, Any]], depth: int, scratch: str) -> None:
@@ -278,7 +278,7 @@ class Search:
             if not scratch:
                 yield Stop(place.model, name, f"it cannot be looked into ({error})", True)
             return
-        is_engine = bool(fields) and (value is self._engine or engines.is_engine(attributes_of(value)))
+        is_engine = bool(fields) and (value is self._engine or engines.is_engine(_attributes(value)))
         if not is_engine:
             self._enter(value)
         if not fields:
@@ -343,7 +343,7 @@ def has_members(cls: type) -> bool:
     return issubclass(cls, containers | types.FunctionType | types.MethodType) or bool(_slots(cls))  # type: ignore[arg-type]
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
+def _attributes(value: Any) -> dict[str, Any]:
     """The instance's dictionary, without running a `__getattr__` that might build or fetch something."""
     try:
         found = object.__getattribute__(value, "__dict__")
@@ -365,7 +365,7 @@ def _fields(value: Any) -> list[tuple[Any, Any]]:
     fields: list[tuple[Any, Any]] = []
     if isinstance(value, nn.Module):
         fields += [*value._parameters.items(), *value._buffers.items(), *value._modules.items()]
-        return fields + [item for item in vars(value).items() if item[0] not in MODULE_FIELDS]
+        return fields + [item for item in vars(value).items() if item[0] not in _MODULE_FIELDS]
     if isinstance(value, dict):
         fields += dict.items(value)
     elif isinstance(value, types.MappingProxyType):
@@ -374,7 +374,7 @@ def _fields(value: Any) -> list[tuple[Any, Any]]:
         fields += zip(value._fields, value, strict=False)
     elif isinstance(value, list | tuple | deque | set | frozenset) and not ATOMS.issuperset(map(type, value)):
         fields += enumerate(value)
-    fields += attributes_of(value).items()
+    fields += _attributes(value).items()
     for name, member in _slots(type(value)):  # type: ignore[arg-type]
         try:
             fields.append((name, member.__get__(value)))
@@ -394,7 +394,7 @@ def _unwrap(tensor: torch.Tensor) -> list[tuple[str, torch.Tensor, bool]]:
     if hasattr(tensor, "__tensor_flatten__"):
         inner = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        inner = attributes_of(tensor)
+        inner = _attributes(tensor)
     elif tensor.is_meta:
         pass
     elif tensor.is_quantized:
