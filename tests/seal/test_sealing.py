@@ -142,6 +142,22 @@ def test_equal_input_that_gives_other_output_fails(manifest):
     assert "the same input" in report.findings[0].detail
 
 
+@pytest.mark.parametrize(("shift", "found"), [(3, set()), (5, {("0.weight", "changed")})], ids=["equal", "other"])
+@pytest.mark.parametrize("by_columns", [(False, True), (True, False)], ids=["rows first", "columns first"])
+@pytest.mark.parametrize("axes", [(0, 1), (1, 0)], ids=["upright", "transposed"])
+def test_output_with_other_strides_than_before_is_judged_by_its_elements(axes, by_columns, shift, found, manifest):
+    model, loaded = make(), make()
+    for one in (model, loaded):
+        quantise(one[0])
+    for rows, columns_first in zip((3, shift), by_columns, strict=True):
+        model[0].weight.data = loaded[0].weight.clone()
+        with sealing(model):
+            codes = model[0].weight.view(torch.uint8).roll(rows, 0).permute(axes).contiguous()
+            model[0].weight.data = (codes.t().contiguous().t() if columns_first else codes).view(FP8)
+    report = WeightChecker(model).verify(manifest(loaded))
+    assert (errors(report), report.ok) == (found, not found)
+
+
 def requantise(layer):
     values = engine.dequantise(layer.weight, layer.weight_scale_inv, (128, 128))
     codes, scales = engine.quantise(values, (128, 128), power_of_two=True)

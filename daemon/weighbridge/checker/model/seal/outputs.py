@@ -65,27 +65,35 @@ class Output:
 
 def outputs_of(entries: Mapping[str, LiveTensor], hints: Hints) -> dict[str, Output]:
     batch = Batch()
-    outputs = add_outputs(entries, {}, hints, batch)
+    outputs = add_outputs(entries, {}, {}, hints, batch)
     batch.collect()
     return outputs(probes_of(entries), ())
 
 
 def add_outputs(
-    entries: Mapping[str, LiveTensor], weights: Mapping[str, LiveWeight], hints: Hints, batch: Batch
+    entries: Mapping[str, LiveTensor],
+    weights: Mapping[str, LiveWeight],
+    earlier: Mapping[str, Output],
+    hints: Hints,
+    batch: Batch,
 ) -> Callable[[Mapping[str, Probe], Container[str]], dict[str, Output]]:
     """A tensor among `weights` is cut at the parts of its own.
 
+    One that has an `earlier` output is read as that was, whatever its strides, so that their sums can be compared.
     What it returns takes the tensors' probes, and those of them that are in order, once the batch is collected.
     """
     pending = {}
     for attribute, entry in entries.items():
         tensor, weight, experts = entry.tensor, weights.get(attribute), experts_of(entry, hints)
-        turned = _is_turned(tensor, bool(experts), weight.outputs if weight else 0)
+        old = earlier.get(attribute)
+        turned = _is_turned(tensor, bool(experts), weight.outputs if weight else 0, old)
         view = tensor.mT if turned else tensor
         has_rows = weight is not None and view.dim() - bool(experts) in (1, 2) and (view.dim() > 2 or not experts)
         parts = weight.rows(view.shape[bool(experts)]) if weight and has_rows else ()
         grid = Grid.over(view, bool(experts), parts)
-        in_words = view.element_size() == 1 and view.dim() > 1 and view.stride(-1) == 1 and not view.shape[-1] % 4
+        in_words = view.element_size() == 1 and view.dim() > 1 and not view.shape[-1] % 4
+        if in_words:
+            in_words = old.in_words if old and (old.dtype, old.grid) == (tensor.dtype, grid) else view.stride(-1) == 1
         places = _add_words(batch, grid, view) if in_words else add_tensor(batch, grid, view)
         pending[attribute] = (tensor.dtype, tensor.shape, turned, in_words, grid, experts), places
     return lambda probes, in_order: {
@@ -102,9 +110,11 @@ def _add_words(batch: Batch, grid: Grid, tensor: torch.Tensor) -> list[int]:
     return [batch.add(piece._replace(temporary=True)) for piece in grid.pieces(words)]
 
 
-def _is_turned(tensor: torch.Tensor, stacked: bool, outputs: int) -> bool:
+def _is_turned(tensor: torch.Tensor, stacked: bool, outputs: int, old: Output | None) -> bool:
     if tensor.dim() != 2 + stacked or tensor.shape[-1] == 1 or outputs not in (0, tensor.shape[-1]):
         return False
+    if old and old.fits(tensor) and tensor.shape[-1] != tensor.shape[-2]:  # Only its strides tell for a square.
+        return old.turned
     return (tensor.stride(-2) == 1 and tensor.stride(-1) > 1) or (tensor.shape[-2] == 1 and outputs > 0)
 
 

@@ -102,7 +102,8 @@ class Step:
         sealed = {name: entry for name, entry in live.items() if name in names}
         owners = {name: owner[0] for name in sealed if (owner := next(owners_among(self._weights, name), None))}
         weights = {name: self._weights[at] for name, at in owners.items()}
-        outputs = add_outputs(sealed, weights, self._describer.hints, batch)
+        earlier = self._earlier.outputs if self._earlier else {}
+        outputs = add_outputs(sealed, weights, earlier, self._describer.hints, batch)
         outcomes: list[values.Outcome] = []
 
         def look() -> None:
