@@ -19,7 +19,7 @@ from tests.support.pretend_gpu import checkpoints
 from tests.support.pretend_gpu.process import PretendGpu
 from weighbridge.checker import Hints, WeightChecker, sealing
 from weighbridge.checker.model.seal import hooks
-from weighbridge.checker.model.seal.record import SEALS
+from weighbridge.checker.model.seal.record import SEALS, seal_of
 from weighbridge.checker.report import TARGET
 
 ROUNDS = 5
@@ -96,7 +96,7 @@ def around_each(model, step):
 
 
 def kept_bytes(model):
-    seals = [SEALS[module] for module in model.modules() if module in SEALS]
+    seals = list(filter(None, map(seal_of, model.modules())))
     assert len(seals) >= len(dict(matrices(model))) and not any(seal.faults for seal in seals)
     copies = (one.tensor for seal in seals for weight in seal.weights for one in weight.tensors.values())
     inputs = (one.sums for seal in seals for found in seal.inputs.values() for one in found)
@@ -133,13 +133,19 @@ def measure(table, name, model, step):
 
 
 def loads_by_sglang(rank):
-    """For each load, the seconds of a compare and those that the plugin's seals add. Only SGLang sees the pretence."""
+    """For each load, the seconds of a compare, those that the plugin's seals add, and those left to their first use.
+
+    Only SGLang sees the pretence.
+    """
     around, added, times = hooks._around_step, [], []
 
     def timed(step, *args):
-        def own():
+        def pretended():
             with pretence:
-                added.append(-seconds(step))
+                step()
+
+        def own():
+            added.append(-seconds(pretended))
 
         with torch.overrides._pop_mode_temporarily() as pretence:
             added.append(seconds(lambda: around(own, *args)))
@@ -150,8 +156,9 @@ def loads_by_sglang(rank):
         rank.model = rank.checker = None
         rank.load()
         with torch.overrides._pop_mode_temporarily():
+            later = seconds(lambda: list(map(seal_of, rank.model.modules())))
             rank.checker.snapshot()
-            times.append((seconds(rank.checker.compare), sum(added)))
+            times.append((seconds(rank.checker.compare), sum(added), later))
     return times
 
 
@@ -169,7 +176,10 @@ def measure_sglang(table):
         ):
             with tempfile.TemporaryDirectory() as folder:
                 checkpoints.make(case, folder, **dict(zip(names, sizes, strict=True)), **others)
-                add_row(table, f"  {name}", gpu.run(loads_by_sglang, folder)[0])
+                times = gpu.run(loads_by_sglang, folder)[0]
+            add_row(table, f"  {name}", [one[:2] for one in times])
+            first, later = times[0][1] * 1e3, min(one[2] for one in times) * 1e3
+            print(f"    the process's first load: {first:.0f} ms; left to the seals' first use: {later:.0f} ms")
     finally:
         gpu.close()
 

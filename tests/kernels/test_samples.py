@@ -64,7 +64,7 @@ def test_a_stencil_takes_the_same_points_from_other_memory():
     first, second = ([(normal(136, 256) * k).to(torch.float8_e4m3fn), torch.rand(2, 2) + k] for k in (100, 3000))
     stencil = lattice(*first).points().stencil(first)
     expected = second[0].float() * second[1].repeat_interleave(128, 0)[:136].repeat_interleave(128, 1)
-    np.testing.assert_array_equal(samples.take(stencil.over(second), math.inf)[0], expected[ROWS, ::15])
+    np.testing.assert_array_equal(samples.take(stencil.over(second, ROWS - 1), math.inf)[0], expected[ROWS - 1, ::15])
     assert lattice(*first).gathered().points().stencil(first) is None
     assert lattice(*first).points().stencil([*first, first[1].view(-1)]) is None
 

@@ -1,8 +1,13 @@
 import contextlib
+import dataclasses
+from unittest import mock
 
+import numpy as np
 import torch
 
 from weighbridge.checker import Severity
+from weighbridge.checker.model.seal import twins
+from weighbridge.checker.model.seal.record import SEALS, seal_of
 
 
 def errors(report):
@@ -28,3 +33,32 @@ def flipped(tensor, element=0):
         yield
     finally:
         memory[at] ^= 1
+
+
+def without_twins():
+    return mock.patch.object(twins.TwinStep, "begin_alike", lambda self, module: False)
+
+
+def replayed(model):
+    """The names of the modules whose seals are a twin's, and have not been used yet."""
+    return [name for name, module in model.named_modules() if callable(SEALS.get(module))]
+
+
+def seals(model):
+    """Every field of every seal, in a form that `==` compares."""
+    return {name: _plain(seal_of(module)) for name, module in model.named_modules()}
+
+
+def _plain(value):
+    if isinstance(value, torch.Tensor):
+        bits = None if value.is_meta else _plain(value.flatten().contiguous().view(torch.uint8).numpy())
+        return str(value.dtype), tuple(value.shape), value.stride(), bits
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: _plain(one) for key, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(one) for one in value]
+    return value.__qualname__ if callable(value) else value

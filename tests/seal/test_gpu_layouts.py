@@ -5,7 +5,7 @@ import traceback
 
 import pytest
 
-from tests.seal.helpers import assert_proved, errors, flipped
+from tests.seal.helpers import assert_proved, errors, flipped, replayed, seals, without_twins
 from tests.support.pretend_gpu import checkpoints
 from tests.support.pretend_gpu.process import surveys, verdict
 from weighbridge.checker.verify import judge_replicas
@@ -120,3 +120,19 @@ def test_report_tells_bytes_proved_directly_from_those_through_a_seal(gpus, chec
     assert (hopper.bytes_sealed, blackwell.bytes_sealed) == (0, experts)
     assert hopper.bytes_checked == blackwell.bytes_checked == hopper.reference_bytes
     assert "6.0 MiB through a seal" in str(blackwell).splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("sm", "case", "flags"),
+    [(100, "qwen3-fp8", {"tp": 2}), (100, "dsv32-ue8m0", {}), (90, "glm45-chan", {})],
+    ids=name_of,
+)
+def test_twins_get_the_seals_that_they_would_have_had_alone(sm, case, flags, gpus, checkpoint):
+    def both_ways(rank):
+        with without_twins():
+            alone = seals(rank.load())
+        names, found = replayed(rank.load()), seals(rank.model)
+        return names, [name for name in alone if found[name] != alone[name]]
+
+    for names, different in gpus(sm).run(both_ways, checkpoint(case), **flags):
+        assert names and not different

@@ -1,15 +1,18 @@
 """A plugin seals each module by itself, and uses again what it worked out for a twin in an earlier layer."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
 
-from tests.seal.helpers import assert_proved, errors, flipped
-from tests.seal.test_sealing import quantise, shuffle
+from tests.seal.helpers import assert_proved, errors, flipped, replayed, seals, without_twins
+from tests.seal.test_sealing import STEPS, add_copy, quantise, shuffle
 from tests.verify import engine
 from weighbridge.checker import Hints, WeightChecker
 from weighbridge.checker.fingerprint.cpu.sums import Work
-from weighbridge.checker.model.seal import hooks
+from weighbridge.checker.model.seal import hooks, twins
 from weighbridge.checker.report import TARGET
 from weighbridge.checker.verify import SurveyPlan, judge, manifest_of_checkpoint, survey
 
@@ -19,6 +22,7 @@ LAYERS = 4
 @pytest.fixture(autouse=True)
 def two_threads(threads, caplog):
     threads(2)
+    twins._TWINS.clear()
     yield
     assert not caplog.get_records("call")
 
@@ -27,9 +31,9 @@ def stack_of(modules):
     return engine.module(layers=nn.ModuleList(engine.module(proj=one) for one in modules))
 
 
-def linears():
-    torch.manual_seed(0)
-    return stack_of(nn.Linear(1024, 2048, bias=False).bfloat16().requires_grad_(False) for _ in range(LAYERS))
+def linears(seed=0, *, bias=False, outputs=2048):
+    torch.manual_seed(seed)
+    return stack_of(nn.Linear(1024, outputs, bias=bias).bfloat16().requires_grad_(False) for _ in range(LAYERS))
 
 
 def post_process(model, steps):
@@ -138,3 +142,173 @@ def test_fused_twins_in_one_buffer_are_read_at_their_own_offsets(tmp_path):
     reference = manifest_of_checkpoint(engine.saved(stored, tmp_path))
     post_process(model, [shuffle] * LAYERS)
     assert_proved(WeightChecker(model).verify(reference))
+
+
+def load(model, seed, but=()):
+    """New parameters in the checkpoint's form, as an engine makes them for an update."""
+    for index, (layer, new) in enumerate(zip(model.layers, small(seed).layers, strict=True)):
+        if index not in but:
+            layer.proj.weight, layer.proj.bias = new.proj.weight, new.proj.bias
+
+
+def small(seed=0):
+    return linears(seed, bias=True, outputs=256)
+
+
+def both_ways(scenario):
+    """The seals at each point where the scenario yields its model, with twins and without. And which were replayed."""
+    found = [(replayed(model), seals(model)) for model in scenario()]
+    with without_twins():
+        assert [one for _, one in found] == [seals(model) for model in scenario()]
+    return [[int(name.split(".")[1]) for name in names] for names, _ in found]
+
+
+def transpose(module):
+    module.weight.data = module.weight.t()
+
+
+def widen_bias(module):
+    module.bias.data = module.bias.float()
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("step", [*STEPS, leave, transpose, widen_bias])
+def test_a_twins_seal_is_the_one_that_it_would_have_had_alone(step, count, threads):
+    def scenario():
+        model = small()
+        post_process(model, [step] * LAYERS)
+        yield model
+
+    threads(count)
+    has_only_matrices = step.__name__ not in ("tile", "move_to_helper", "add_copy")
+    assert both_ways(scenario) == [[1, 2, 3] if has_only_matrices else []]
+
+
+def then(*steps):
+    return lambda module: [step(module) for step in steps]
+
+
+def with_weight(change):
+    return lambda module: change(module.weight.data)
+
+
+def hide_a_tensor(module):
+    module.quant_method.codes = [torch.ones(3)]
+
+
+ODD_STEPS = {
+    "skipped": leave,
+    "misscaled": then(quantise, lambda module: module.weight_scale_inv.mul_(2)),
+    "one wrong scale": then(quantise, lambda module: module.weight_scale_inv[1, 5].mul_(2)),
+    "infinite scale": then(quantise, lambda module: module.weight_scale_inv[0, 0].fill_(torch.inf)),
+    "zeroed": then(quantise, with_weight(lambda weight: weight.view(torch.uint8).zero_())),
+    "negated": then(with_weight(torch.neg_), quantise),
+    "shuffled": then(shuffle, quantise),
+    "bias changed": then(quantise, lambda module: module.bias.add_(1)),
+    "column-major": then(quantise, lambda module: setattr(module.weight, "data", module.weight.t().contiguous().t())),
+    "other blocks": then(quantise, lambda module: setattr(module, "weight_block_size", [64, 64])),
+    "a copy": then(quantise, add_copy),
+    "in a helper": then(quantise, hide_a_tensor),
+    "freed": then(quantise, with_weight(lambda weight: weight.untyped_storage().resize_(0))),
+}
+
+
+@pytest.mark.parametrize("name", ODD_STEPS)
+def test_a_module_that_the_step_treats_unlike_its_twins_is_judged_alone(name):
+    def scenario():
+        model = small()
+        post_process(model, [quantise, quantise, quantise, ODD_STEPS[name]])
+        yield model
+
+    assert both_ways(scenario) == [[1, 2]]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [leave, with_weight(torch.zero_), with_weight(lambda weight: weight.mul_(2))],
+    ids=["left", "zeroed", "doubled"],
+)
+def test_twins_that_are_shuffled_do_not_excuse_one_that_is_not(odd):
+    def scenario():
+        model = small()
+        post_process(model, [shuffle, shuffle, shuffle, odd])
+        yield model
+
+    assert both_ways(scenario) == [[1, 2]]
+
+
+def test_a_fault_is_not_taken_for_the_rule_though_every_twin_has_it(manifest):
+    model = small()
+    reference = manifest(model)
+    post_process(model, [ODD_STEPS["misscaled"]] * LAYERS)
+    found = errors(WeightChecker(model).verify(reference))
+    assert found == {(f"layers.{index}.proj.weight", "scale_changed") for index in range(LAYERS)}
+
+
+def test_a_faulty_module_is_no_twin_for_a_sound_one():
+    def scenario():
+        model = small()
+        post_process(model, [ODD_STEPS[name] for name in ("misscaled", "shuffled", "shuffled", "misscaled")])
+        yield model
+
+    assert both_ways(scenario) == [[2]]
+
+
+def pack(module):
+    module.weight = nn.Parameter(module.weight.view(torch.int32), requires_grad=False)
+
+
+def test_a_twin_that_is_packed_into_zeros_is_named(manifest):
+    model = small()
+    reference = manifest(model)
+    post_process(model, [pack, pack, pack, then(pack, with_weight(torch.zero_))])
+    assert errors(WeightChecker(model).verify(reference)) == {("layers.3.proj.weight", "zeroed")}
+
+
+def test_twins_with_different_pasts_keep_them():
+    def scenario():
+        model = small()
+        post_process(model, [quantise, quantise, ODD_STEPS["shuffled"], ODD_STEPS["column-major"]])
+        load(model, 1)
+        post_process(model, [quantise] * LAYERS)
+        yield model
+
+    assert both_ways(scenario) == [[1]]
+
+
+def test_a_nan_that_the_step_packs_out_of_sight_is_on_record_in_a_twin():
+    def scenario():
+        model = small()
+        model.layers[2].proj.weight[5, 7] = torch.nan
+        post_process(model, [pack] * LAYERS)
+        yield model
+
+    assert both_ways(scenario) == [[1, 3]]
+
+
+@pytest.mark.parametrize("step", [quantise, shuffle, leave])
+def test_twins_have_the_history_that_they_would_have_had_alone(step):
+    def scenario():
+        model = small()
+        for seed in (0, 1, 1):
+            load(model, seed)
+            post_process(model, [step] * LAYERS)
+            yield model
+        load(model, 1)  # The same input, and other output.
+        post_process(model, [then(with_weight(lambda weight: weight[3, 3].add_(1)), step)] * LAYERS)
+        yield model
+        load(model, 2, but=[2])
+        post_process(model, [step, step, shuffle if step is shuffle else leave, leave])
+        yield model
+
+    assert {2, 3} <= set(both_ways(scenario)[1])
+
+
+def test_twins_keep_no_model_alive():
+    model = small()
+    post_process(model, [quantise] * LAYERS)
+    assert replayed(model)
+    held = [weakref.ref(one) for one in (*model.modules(), *model.parameters())]
+    del model
+    gc.collect()
+    assert not any(one() is not None for one in held)

@@ -171,23 +171,8 @@ class Batch:
             meanwhile()
             meanwhile = idle
         self.launch()
-        return self._finish(np.zeros(self.size, np.uint64), [*self._tables, self._jobs], meanwhile)
-
-    def collect_ahead(self, guess: Sequence[tuple[int, ...]], size: int, fill: Callable[[], object]) -> list[Sums]:
-        """Has other threads read by a `guess` at `host_jobs` and `size`, while `fill` adds the pieces.
-
-        Their sums are used only if the guess turns out exact. The caller vouches for the memory that it reads.
-        """
-        assert not is_sliced(), "`fill` may pause"
-        sums = np.zeros(size, np.uint64)
-        Work(guess).add_all(sums, openmp.team(), fill)
-        return self._finish(sums, [*self._tables], idle) if (self._jobs, self.size) == (guess, size) else self.collect()
-
-    @property
-    def host_jobs(self) -> Sequence[Job]:
-        return self._jobs
-
-    def _finish(self, sums: Sums, on_host: list[list[Job] | Table], meanwhile: Callable[[], object]) -> list[Sums]:
+        sums = np.zeros(self.size, np.uint64)
+        on_host: list[list[Job] | Table] = [*self._tables, self._jobs]
         for jobs in filter(len, on_host):
             Work(jobs).add_all(sums, openmp.team(), meanwhile)
             meanwhile = idle
@@ -200,6 +185,10 @@ class Batch:
             sums[start : start + count * bands].reshape(count, bands) for start, count, bands in paced(self._places)
         ]
         return self.collected
+
+    def recorded(self) -> tuple[Sequence[Job], Sequence[tuple[int, int, int]]] | None:
+        """Its jobs, and each place's first sum, matrices and bands. None if it has more than jobs on the CPU."""
+        return None if self._tables or self._values or self._queues or self._early else (self._jobs, self._places)
 
     def host_work(self) -> Work:
         """What `collect` would read on the CPU, for a caller that reads it in slices and keeps the memory alive."""

@@ -15,7 +15,10 @@ from numba.extending import intrinsic
 FILL = 16
 """The floats that `fill` writes."""
 
-_SHARED = ("../coded.py", "../keys.py", "decoding.py", "differences.py", "intrinsics.py", "sums.py", "vectors.py")
+_SHARED = (
+    *("../coded.py", "../keys.py", "../probes.py"),
+    *("decoding.py", "differences.py", "intrinsics.py", "samples.py", "sums.py", "vectors.py"),
+)
 _SOURCES = f"_{zlib.crc32(b''.join((Path(__file__).parent / name).read_bytes() for name in _SHARED)):x}"
 """It goes into each cached kernel's name. numba would miss a change to what a kernel takes from another file."""
 

@@ -27,7 +27,7 @@ from weighbridge.checker.fingerprint.cpu.intrinsics import bits_of, float_of, in
 RUN = 8
 """Signs are compared in runs of this many sampled values, which is one row of a block."""
 
-_RULE_LENGTH, _TABLES = 16, TABLES.data_ptr()
+RULE_LENGTH, _TABLES = 16, TABLES.data_ptr()
 f32, u32 = np.float32, np.uint32
 
 Values = npt.NDArray[np.float32]
@@ -95,11 +95,12 @@ class Stencil(NamedTuple):
     sources: tuple[tuple[int, int], ...]
     """The place of each address among the integers, and that of its tensor."""
 
-    def over(self, tensors: Sequence[torch.Tensor]) -> Points:
+    def over(self, tensors: Sequence[torch.Tensor], rows: npt.NDArray[np.int64]) -> Points:
+        """As many `rows` as the first had. The caller vouches that the tensors hold them."""
         integers = self.first.integers[:]
         for place, source in self.sources:
             integers[place] = tensors[source].data_ptr()
-        return Points(integers, *self.first[1:-1], tensors)
+        return Points(integers, rows, *self.first[2:-1], tensors)
 
 
 class Departures(NamedTuple):
@@ -136,7 +137,7 @@ def _most(step: Any) -> Any:
 
 
 @kernel
-def _take(coded: Any, tables: Any, rows: Any, step: Any, in_rows: Any, buffer: Any, limit: Any, out: Any) -> Any:
+def take_kernel(coded: Any, tables: Any, rows: Any, step: Any, in_rows: Any, buffer: Any, limit: Any, out: Any) -> Any:
     work, largest, limit = aligned(buffer), u32(0), f32(limit)
     for at in range(len(out)):
         for first in range(0, out.shape[1], _most(step)):
@@ -149,7 +150,7 @@ def _take(coded: Any, tables: Any, rows: Any, step: Any, in_rows: Any, buffer: A
 
 
 @kernel
-def _hold(
+def hold_kernel(
     coded: Any,
     tables: Any,
     rows: Any,
@@ -162,7 +163,7 @@ def _hold(
     wrong: Any,
 ) -> Any:
     work, limit, counts = aligned(buffer), f32(limit), np.zeros(4, np.int64)
-    rule = to_fixed_tuple(rule, _RULE_LENGTH)
+    rule = to_fixed_tuple(rule, RULE_LENGTH)
     for at in range(len(before)):
         for first in range(0, before.shape[1], _most(step)):
             expected, beyond = before[at, first : first + _most(step)], u32(0)
@@ -204,7 +205,7 @@ def _count(before: Any, work: Any, limit: Any, rule: Any, counts: Any) -> None:
 def take(points: Points, limit: float) -> tuple[Values, float]:
     """The values, and the largest magnitude under `limit`."""
     values = np.empty(points.shape, np.float32)
-    return values, _take(*_arguments(points), limit, values)
+    return values, take_kernel(*_arguments(points), limit, values)
 
 
 def departures(before: Values, points: Points, limit: float, rule: Sequence[float]) -> Departures:
@@ -212,7 +213,7 @@ def departures(before: Values, points: Points, limit: float, rule: Sequence[floa
     if before.shape != points.shape:
         raise ValueError("the two samples differ in shape")
     rows = np.zeros(len(before), np.bool_)
-    return Departures._make((*_hold(*_arguments(points), limit, before, np.array(rule, np.float32), rows), rows))
+    return Departures._make((*hold_kernel(*_arguments(points), limit, before, np.array(rule, np.float32), rows), rows))
 
 
 def _arguments(points: Points) -> tuple[Any, ...]:

@@ -1,10 +1,10 @@
 """The numba kernel. It reads raw addresses, so one compiled function serves every dtype and layout."""
 
-import ctypes
 import itertools
 import math
 from array import array
 from collections.abc import Callable, Sequence
+from ctypes import c_void_p
 from typing import Any
 
 import numpy as np
@@ -276,9 +276,19 @@ class Work:
             self._ends = array("q", itertools.accumulate([math.prod(job[1:5]) for job in jobs]))
         self.bytes = self._ends[-1] if self._ends else 0
 
-    def add(self, low: int, high: int, out: Sums, team: Team = ALONE, meanwhile: Callable[[], object] = idle) -> None:
+    def moved(self, by: Sequence[int]) -> "Work":
+        """The same jobs, each at an address that is so many bytes higher."""
+        other = Work.__new__(Work)
+        other._table, other._ends, other.bytes = self._table[:], self._ends, self.bytes
+        for job, step in enumerate(by):
+            other._table[job * _JOB_FIELDS] += step
+        return other
+
+    def add(
+        self, low: int, high: int, out: "Sums | array[int]", team: Team = ALONE, meanwhile: Callable[[], object] = idle
+    ) -> None:
         """This thread calls `meanwhile` before it joins the others. Alone it reads first, which fills the cache."""
-        assert out.dtype == u64 and out.flags.c_contiguous
+        assert out.typecode == "Q" if isinstance(out, array) else out.dtype == u64 and out.flags.c_contiguous
         high = min(high, self.bytes)
         if low >= high:
             meanwhile()
@@ -286,17 +296,17 @@ class Work:
         (table, _), (ends, count) = self._table.buffer_info(), self._ends.buffer_info()
         # One module's weights make few whole tasks, and a thread would wait for the last.
         size = min(TASK_BYTES, max((high - low) // (TASKS_FOR_EACH * team.size), SMALLEST_TASK_BYTES))
-        first = ctypes.addressof(ctypes.c_char.from_buffer(out.data))
-        shared = (ctypes.c_int64 * _SHARED)(low, low, high, size, table, count, ends, _KEYS_ADDRESS, first, len(out))
+        first = out.buffer_info()[0] if isinstance(out, array) else out.ctypes.data
+        shared = array("q", (low, low, high, size, table, count, ends, _KEYS_ADDRESS, first, len(out)))
         if team.size > 1 and high - low > size:
-            team.run(_take_tasks().ctypes, shared, -(-(high - low) // size), meanwhile)
+            team.run(_take_tasks().ctypes, c_void_p(shared.buffer_info()[0]), -(-(high - low) // size), meanwhile)
         else:
-            _take_tasks().ctypes(shared)
+            _take_tasks().ctypes(shared.buffer_info()[0])
             meanwhile()
         if shared[_DONE] < high:  # A C function cannot raise.
             raise MemoryError("there was no memory for the fingerprint kernel")
 
-    def add_all(self, out: Sums, team: Team, meanwhile: Callable[[], object] = idle) -> None:
+    def add_all(self, out: "Sums | array[int]", team: Team, meanwhile: Callable[[], object] = idle) -> None:
         """The check may pause while no thread is at work."""
         step = TASK_BYTES * team.tasks_between_pauses
         for low in range(0, self.bytes or 1, step):

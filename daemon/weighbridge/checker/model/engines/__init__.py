@@ -28,7 +28,7 @@ CACHES, WORKSPACES, RUNTIME_SCALES = _joined("caches"), _joined("workspaces"), _
 TABLES, LOOSE_SCALES = _joined("tables"), _joined("loose_scales")
 POWER_OF_TWO_FLAGS, NUMBER_SUFFIXES = _joined("power_of_two_flags"), _joined("number_suffixes")
 MIRRORS = dict(_joined("mirrors"))
-DERIVED = {name: rule for engine in ENGINES for name, rule in engine.derived.items()}
+DERIVED = dict(sorted(item for engine in ENGINES for item in engine.derived.items()))
 LOAD_METHOD, POST_PROCESS_METHOD = "load_weights", "process_weights_after_loading"
 _SCRATCH_OWNERS, _SKIP_MARKS, _SHUFFLE_FLAGS = map(_joined, ("scratch_owners", "skip_marks", "shuffle_flags"))
 
@@ -88,7 +88,10 @@ def derived(module: nn.Module | None, attribute: str) -> Derived | None:
 
 def derived_names(module: nn.Module | None) -> list[str]:
     """Those of DERIVED that the module has."""
-    return [] if module is None else sorted(DERIVED.keys() & {*vars(module), *module._buffers, *module._parameters})
+    if module is None:
+        return []
+    fields, buffers, parameters = vars(module), module._buffers, module._parameters
+    return [name for name in DERIVED if name in fields or name in buffers or name in parameters]
 
 
 def stack(module: nn.Module | None, attribute: str, tensor: torch.Tensor, name: str) -> Stack | None:

@@ -3,14 +3,18 @@
 import functools
 import types
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from weighbridge.checker.fingerprint.tensors import unreadable
 from weighbridge.checker.model import engines
-from weighbridge.checker.model.walk.search import ATOMS, LiveTensor, Search, is_machinery
+from weighbridge.checker.model.seal.forms import form_of, span_of
+from weighbridge.checker.model.walk.search import ATOMS, MODULE_FIELDS, LiveTensor, Search, fields_of, is_machinery
+
+NEAR = 3
+"""How many helper objects deep `lone_parameters` looks."""
 
 
 def own_tensors(module: nn.Module, model: str, prefix: str) -> dict[str, LiveTensor]:
@@ -20,6 +24,47 @@ def own_tensors(module: nn.Module, model: str, prefix: str) -> dict[str, LiveTen
         if child is not None and child is engines.post_processor(module):
             found |= {f"{name}.{entry.attribute}": entry for entry in _found_in(child, model, f"{prefix}{name}.")}
     return {attribute: entry for attribute, entry in found.items() if _is_sealed(entry)}
+
+
+class Held(NamedTuple):
+    """A module's parameters."""
+
+    tensors: dict[str, torch.Tensor]
+    forms: tuple[object, ...]
+    """Two modules that agree in these can be read alike."""
+    addresses: list[int]
+
+
+def lone_parameters(module: nn.Module) -> Held | None:
+    """None unless they are all that `own_tensors` can find, and each has all of its memory on the CPU."""
+    if module._modules or module._buffers:
+        return None
+    tensors: dict[str, torch.Tensor] = {}
+    forms: list[object] = []
+    addresses = []
+    fields = [one for one in vars(module).items() if one[0] not in MODULE_FIELDS]
+    try:
+        for name, tensor in module._parameters.items():
+            if tensor is not None:
+                form, storage, address = form_of(tensor), tensor.untyped_storage(), tensor.data_ptr()
+                if not (tensor.is_cpu and address and address + span_of(form) <= storage.data_ptr() + storage.nbytes()):
+                    return None
+                tensors[name] = tensor
+                forms += name, type(tensor), form, tensor.is_neg()
+                addresses.append(address)
+                fields += vars(tensor).items()
+        return Held(tensors, tuple(forms), addresses) if tensors and not _may_reach_tensors(fields, NEAR) else None
+    except Exception:  # A parameter may have no strides or no storage, and a helper may be any object at all.
+        return None
+
+
+def _may_reach_tensors(fields: Iterable[tuple[Any, Any]], depth: int) -> bool:
+    for name, value in fields:
+        if type(value) in ATOMS or _is_dead_end(name if type(name) is str else "", value):
+            continue
+        if not depth or issubclass(type(value), torch.Tensor) or _may_reach_tensors(fields_of(value), depth - 1):
+            return True
+    return False
 
 
 def _is_sealed(entry: LiveTensor) -> bool:

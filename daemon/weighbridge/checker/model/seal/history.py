@@ -24,20 +24,24 @@ UNSTEADY = "post-processing made other bytes of the same input than it did the t
 PARTLY = "the last update left out a part of its module, which was post-processed again"
 
 
+def may_be_left(earlier: Seal, probes: Mapping[str, Probe], hints: Hints) -> bool:
+    """Whether a module with these probes may still hold some of what its last step made."""
+    held = earlier.changed or {local.name for weight in earlier.weights for local in weight.tensors.values()}
+    telling = (name for name in held if name in probes and name in earlier.outputs)
+    return bool(hints.expert_maps) or any(_has_run(probes[name], earlier.outputs[name].probe) for name in telling)
+
+
+def read_again(earlier: Seal, live: Mapping[str, LiveTensor], hints: Hints) -> dict[str, Reading]:
+    entries = {name: _as_before(live[name], earlier, name) for name in earlier.outputs if name in live}
+    return read(earlier.outputs, entries, hints)
+
+
 class History:
     """Made just before the step, for a module whose last seal has outputs."""
 
-    def __init__(
-        self, earlier: Seal, live: Mapping[str, LiveTensor], probes: Mapping[str, Probe], hints: Hints
-    ) -> None:
-        self._earlier = earlier
-        held = {local.name for weight in earlier.weights for local in weight.tensors.values()}
-        telling = [name for name in (earlier.changed or held) if name in live and name in earlier.outputs]
-        self._found: dict[str, Reading] = {}
-        """What the step is about to get, beside what it made last time. Empty if all of that was overwritten."""
-        if hints.expert_maps or any(_has_run(probes[name], earlier.outputs[name].probe) for name in telling):
-            entries = {name: _as_before(live[name], earlier, name) for name in earlier.outputs if name in live}
-            self._found = read(earlier.outputs, entries, hints)
+    def __init__(self, earlier: Seal, found: Mapping[str, Reading]) -> None:
+        """`found`: what the step is about to get, beside what it made last time. Empty if all that was overwritten."""
+        self._earlier, self._found = earlier, found
 
     @property
     def unwritten(self) -> bool:

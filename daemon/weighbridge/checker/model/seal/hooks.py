@@ -18,8 +18,10 @@ from weighbridge.checker.model.describe import Describer, family_for, modules_of
 from weighbridge.checker.model.family import Family
 from weighbridge.checker.model.seal.held import own_tensors
 from weighbridge.checker.model.seal.history import without_proof
-from weighbridge.checker.model.seal.passes import begin, finish
-from weighbridge.checker.model.seal.record import SEALS, Loads
+from weighbridge.checker.model.seal.passes import Logged, begin, finish
+from weighbridge.checker.model.seal.record import SEALS, Loads, seal_of
+from weighbridge.checker.model.seal.step import Step
+from weighbridge.checker.model.seal.twins import TwinStep
 from weighbridge.checker.report import TARGET
 
 _log = logging.getLogger("weighbridge.checker")
@@ -38,6 +40,13 @@ class _Model:
     watcher: Watcher | None = None
     loading: bool = False
     family: Family | None = None
+    hints_at_load: tuple[int, Hints] | None = None
+
+    def describer_at_load(self, root: nn.Module) -> Describer:
+        """Asks for the hints once for each load. That does for modules without experts, since only experts move."""
+        if self.hints_at_load is None or self.hints_at_load[0] != self.loads.count:
+            self.hints_at_load = self.loads.count, self.hints()
+        return Describer(self.name, root, self.hints_at_load[1], self.family)
 
     def describer(self, root: nn.Module) -> Describer:
         return Describer(self.name, root, self.hints(), self.family)
@@ -66,18 +75,18 @@ def sealing(model: nn.Module, hints: Hints | None = None) -> Iterator[None]:
         raise BadInput(f"a {type(model).__name__} is not an nn.Module, so it cannot be sealed")
     note_load(model)
     describer, loads = Describer(TARGET, model, hints or Hints()), _model(model).loads
-    places: dict[nn.Module, tuple[str, nn.Module | None]] = {}
+    places: dict[nn.Module, Step] = {}
     for prefix, module, parent in modules_of(model):
         if module not in places and (weights_of(module) or module in SEALS):
-            places[module] = prefix, parent
-    steps, inside = begin(describer, places, loads), _inside()
+            places[module] = Step(describer, prefix, parent, loads)
+    steps, inside = begin(places), _inside()
     inside.update(places)
     try:
         yield
     finally:
         inside.difference_update(places)
     now = {prefix: module for prefix, module, _ in modules_of(model)}
-    finish({now[prefix]: steps.get(module) for module, (prefix, _) in places.items() if prefix in now})
+    finish({now[one.prefix]: steps.get(module) for module, one in places.items() if one.prefix in now})
 
 
 def note_load(root: Any) -> None:
@@ -96,14 +105,14 @@ def reloading(root: nn.Module) -> Iterator[None]:
     finally:
         model.loads.count, model.loading = count, was_loading
         for module in root.modules():
-            if (seal := SEALS.get(module)) is not None and seal.loads_then > count:
+            if (seal := seal_of(module)) is not None and seal.loads_then > count:
                 SEALS[module] = replace(seal, loads_then=count)
 
 
 def follow(root: nn.Module, name: str, hints: Callable[[], Hints], watcher: Watcher | None = None) -> None:
     """Seals each of the model's modules whenever its engine post-processes it. Call it before the first load."""
     model = _model(root)
-    model.name, model.hints, model.watcher = name, hints, watcher
+    model.name, model.hints, model.watcher, model.hints_at_load = name, hints, watcher, None
     _wrap(type(root), engines.LOAD_METHOD, _around_load)
     _enlist(root, model)
 
@@ -159,7 +168,8 @@ def _around_load(load: functools.partial[Any], root: nn.Module, *given: Any) -> 
 
 def _settle_provisional(root: nn.Module, model: _Model) -> None:
     for prefix, module, _ in modules_of(root):
-        if (seal := SEALS.pop(module, None)) is not None:
+        if (seal := seal_of(module)) is not None:
+            del SEALS[module]
             try:
                 SEALS[module] = without_proof(seal, own_tensors(module, model.name, prefix), model.hints())
             except Exception:
@@ -172,19 +182,25 @@ def _around_step(step: Callable[[], Any], *args: Any) -> Any:
     root = place.model.root() if place else None
     if module is None or place is None or root is None or module in inside:  # One method may call another's.
         return step()
-    model, parent = place.model, place.parent() if place.parent else None
-    try:
-        steps = begin(model.describer(root), {module: (place.prefix, parent)}, model.loads)
-    except Exception:
-        _log.exception("Weighbridge could not tell where this rank stands, and so not seal %s", place.prefix)
-        steps = {}
+    model, parent, begun = place.model, place.parent() if place.parent else None, None
+    with Logged([place.prefix]):
+        begun = _begin_one(module, model, root, place.prefix, parent)
     inside.add(module)
     try:
         result = step()
     finally:
         inside.discard(module)
-    finish({module: steps.get(module)})
+    with Logged([place.prefix]):
+        if isinstance(begun, TwinStep) and begun.finish_alike(module):
+            return result
+    finish({module: begun})
     return result
+
+
+def _begin_one(module: nn.Module, model: _Model, root: nn.Module, prefix: str, parent: nn.Module | None) -> Step | None:
+    if (twin := TwinStep(model.describer_at_load(root), prefix, parent, model.loads)).begin_alike(module):
+        return twin
+    return begin({module: Step(model.describer(root), prefix, parent, model.loads)}).get(module)
 
 
 def _inside() -> set[nn.Module]:

@@ -10,9 +10,10 @@ import torch
 from weighbridge.checker.fingerprint.finite import non_finite_matrices
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.tensors import Batch
+from weighbridge.checker.model.bands import Mask
 from weighbridge.checker.model.family import Family
 from weighbridge.checker.model.seal.forms import MOST_FORMS, blank, form_of, span_of
-from weighbridge.checker.model.seal.readings import readings_of
+from weighbridge.checker.model.seal.readings import Share, readings_of
 from weighbridge.checker.model.seal.record import Input, InputKey, Inputs
 from weighbridge.checker.model.slices import add_slices
 from weighbridge.checker.model.weights import LiveWeight, LocalTensor
@@ -33,13 +34,20 @@ def add_inputs(weights: Sequence[LiveWeight], family: Family, batch: Batch) -> C
         found: dict[InputKey, tuple[Input, ...]] = {}
         for at, ((piece, shares), sums) in enumerate(zip(readings, sums_of_slices(), strict=True)):
             non_finite = non_finite_matrices(piece.view, stacked=piece.stacked) if at in suspects else None
-            for key, part, band_rows, factors, starts in shares:
-                own = sums if factors is None else sums * factors
-                own = own.copy() if starts is None else np.add.reduceat(own, starts, axis=1)
-                found[key] = (*found.get(key, ()), Input(part, band_rows, own, None, non_finite))
+            share_out(found, shares, sums, non_finite)
         return found
 
     return inputs
+
+
+def share_out(
+    found: dict[InputKey, tuple[Input, ...]], shares: Sequence[Share], sums: Sums, non_finite: Mask | None = None
+) -> None:
+    """Adds the inputs that one reading gives."""
+    for key, part, band_rows, factors, starts in shares:
+        own = sums if factors is None else sums * factors
+        own = own.copy() if starts is None else np.add.reduceat(own, starts, axis=1)
+        found[key] = (*found.get(key, ()), Input(part, band_rows, own, None, non_finite))
 
 
 def totals(inputs: Inputs, key: InputKey) -> Sums | None:

@@ -9,9 +9,7 @@ from torch import nn
 
 from weighbridge.checker.fingerprint.tensors import Batch
 from weighbridge.checker.gc_pause import collector_paused
-from weighbridge.checker.model.describe import Describer
-from weighbridge.checker.model.seal import ahead
-from weighbridge.checker.model.seal.record import SEALS, Loads
+from weighbridge.checker.model.seal.record import SEALS
 from weighbridge.checker.model.seal.step import Pending, Step
 
 T = TypeVar("T")
@@ -23,16 +21,9 @@ _log = logging.getLogger("weighbridge.checker")
 
 
 @collector_paused()
-def begin(
-    describer: Describer, places: Mapping[nn.Module, tuple[str, nn.Module | None]], loads: Loads
-) -> dict[nn.Module, Step]:
-    """`places` has each module's prefix and parent."""
-
-    def add(module: nn.Module, batch: Batch) -> Pending[Step]:
-        prefix, parent = places[module]
-        return Step(describer, prefix, parent, loads).begin(module, batch)
-
-    return _read_together({module: prefix for module, (prefix, _) in places.items()}, add, "before")
+def begin(steps: Mapping[nn.Module, Step]) -> dict[nn.Module, Step]:
+    prefixes = {module: step.prefix for module, step in steps.items()}
+    return _read_together(prefixes, lambda module, batch: steps[module].begin(module, batch))
 
 
 @collector_paused()
@@ -42,50 +33,39 @@ def finish(steps: Mapping[nn.Module, Step | None]) -> None:
         SEALS.pop(module, None)
     begun = {module: step for module, step in steps.items() if step}
     prefixes = {module: step.prefix for module, step in begun.items()}
-    SEALS.update(_read_together(prefixes, lambda module, batch: begun[module].finish(module, batch), "after"))
+    SEALS.update(_read_together(prefixes, lambda module, batch: begun[module].finish(module, batch)))
 
 
 def _read_together(
-    prefixes: Mapping[nn.Module, str], add: Callable[[nn.Module, Batch], Pending[T]], side: str
+    prefixes: Mapping[nn.Module, str], add: Callable[[nn.Module, Batch], Pending[T]]
 ) -> dict[nn.Module, T]:
     """`add` puts a module's reads into the batch."""
-    modules, batch = list(prefixes)[::-1], Batch()
+    modules = list(prefixes)[::-1]
     results: dict[nn.Module, T] = {}
     pending: dict[nn.Module, Pending[T]] = {}
 
-    def add_some() -> None:
-        while modules and batch.size < MOST_SUMS:
-            module = modules.pop()
-            with _Logged([prefixes[module]]):
-                pending[module] = add(module, batch)
-
     def meanwhile() -> None:
         for module in list(pending):
-            with _Logged([prefixes[module]]):
+            with Logged([prefixes[module]]):
                 (own := pending.pop(module)).meanwhile()
                 pending[module] = own
 
-    def conclude() -> None:
-        for module, own in pending.items():
-            with _Logged([prefixes[module]]):
-                results[module] = own.result()
-
     with torch.no_grad():
-        if len(modules) == 1:
-            with _Logged(prefixes.values()):
-                ahead.collect(batch, add_some, meanwhile, modules[0], f"{side} {prefixes[modules[0]]}")
-                conclude()
-            return results
         while modules:
             batch, pending = Batch(), {}
-            add_some()
-            with _Logged(prefixes[module] for module in pending):
+            while modules and batch.size < MOST_SUMS:
+                module = modules.pop()
+                with Logged([prefixes[module]]):
+                    pending[module] = add(module, batch)
+            with Logged(prefixes[module] for module in pending):
                 batch.collect(meanwhile)
-                conclude()
+                for module, own in pending.items():
+                    with Logged([prefixes[module]]):
+                        results[module] = own.result()
     return results
 
 
-class _Logged:
+class Logged:
     """Logs and swallows whatever goes wrong with these modules."""
 
     def __init__(self, prefixes: Iterable[str]) -> None:

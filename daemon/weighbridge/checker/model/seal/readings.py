@@ -18,7 +18,7 @@ from weighbridge.checker.model.slices import Slice, slices_for
 from weighbridge.checker.model.weights import LiveWeight, LocalTensor, Part, Span, StoredLayout, Unmappable
 
 
-class _Cuts(NamedTuple):
+class Cuts(NamedTuple):
     """All of a weight that decides its slices. It is the same in each layer."""
 
     tensors: tuple[tuple[str, Form, tuple[int, ...] | None, tuple[int, ...] | None], ...]
@@ -60,7 +60,7 @@ class _Cuts(NamedTuple):
         )
 
 
-_own_cuts = operator.attrgetter(*_Cuts._fields[3:])
+_own_cuts = operator.attrgetter(*Cuts._fields[3:])
 
 
 class Share(NamedTuple):
@@ -86,7 +86,7 @@ class _Reading(NamedTuple):
 
 def readings_of(at: int, weight: LiveWeight, family: Family) -> Iterator[tuple[Slice, list[Share]]]:
     """Each slice to read, and what it gives. `at` is the weight's place in its seal."""
-    cuts = _Cuts.of(weight, family)
+    cuts = Cuts.of(weight, family)
     if (readings := _for_any_memory(at, cuts)) is None:
         readings = _readings(at, cuts.weight([own.tensor for own in weight.tensors.values()]))
     for piece, place, shares in readings:
@@ -98,7 +98,7 @@ def readings_of(at: int, weight: LiveWeight, family: Family) -> Iterator[tuple[S
 
 
 @functools.lru_cache(maxsize=MOST_FORMS)
-def _for_any_memory(at: int, cuts: _Cuts) -> list[_Reading] | None:
+def _for_any_memory(at: int, cuts: Cuts) -> list[_Reading] | None:
     """None if a slice is a copy, and not a view."""
     weight = cuts.weight([blank(form) for _, form, _, _ in cuts.tensors])
     readings = _readings(at, weight)

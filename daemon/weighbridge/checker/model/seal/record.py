@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -174,8 +174,13 @@ def owners_among(weights: Sequence[LiveWeight], attribute: str) -> Iterator[tupl
 
 
 # Kept with the modules and not with a checker, so that every checker in the process uses them.
-SEALS: weakref.WeakKeyDictionary[nn.Module, Seal] = weakref.WeakKeyDictionary()
+SEALS: weakref.WeakKeyDictionary[nn.Module, Seal | Callable[[], Seal | None] | None] = weakref.WeakKeyDictionary()
+"""A function has all that was read of its module, and makes the seal when that is first needed."""
 
 
 def seal_of(module: nn.Module | None) -> Seal | None:
-    return SEALS.get(module) if SEALS and module is not None else None
+    if not SEALS or module is None:
+        return None
+    if callable(seal := SEALS.get(module)):
+        seal = SEALS[module] = seal()
+    return seal

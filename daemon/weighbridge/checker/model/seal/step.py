@@ -20,7 +20,7 @@ from weighbridge.checker.model.describe import Describer, weights_of
 from weighbridge.checker.model.padding import padding_faults
 from weighbridge.checker.model.seal import values
 from weighbridge.checker.model.seal.held import own_tensors
-from weighbridge.checker.model.seal.history import History
+from weighbridge.checker.model.seal.history import History, may_be_left, read_again
 from weighbridge.checker.model.seal.inputs import SMALL_SHARE, add_inputs, let_go
 from weighbridge.checker.model.seal.outputs import Output, add_outputs, outputs_of, probes_of
 from weighbridge.checker.model.seal.record import Fault, Loads, Seal, Unit, owners_among, seal_of
@@ -42,20 +42,27 @@ class Pending(NamedTuple, Generic[T]):
 class Step:
     """Once it has begun, it keeps none of the module's memory, which the step may free."""
 
+    _sampled: tuple[values.Sampler, tuple[str, ...]] | None = None
+    """How the last weight was sampled after the step, and from which leaves."""
+
     def __init__(self, describer: Describer, prefix: str, parent: nn.Module | None, loads: Loads) -> None:
         self._describer, self.prefix, self._parent, self._loads = describer, prefix, parent, loads
 
-    def begin(self, module: nn.Module, batch: Batch) -> Pending["Step"]:
-        """Just before the step."""
+    def _recall(self, module: nn.Module) -> None:
         self._earlier = earlier = seal_of(module)
         self._made = earlier.products if earlier else frozenset()
         self._runs = earlier.runs + 1 if earlier else 1
-        live = own_tensors(module, self._describer.model, self.prefix)
+
+    def begin(self, module: nn.Module, batch: Batch) -> Pending["Step"]:
+        """Just before the step."""
+        self._recall(module)
+        live, hints = own_tensors(module, self._describer.model, self.prefix), self._describer.hints
         self._probes: dict[str, Probe] = {}
         self._history = None
-        if earlier and earlier.outputs:
+        if (earlier := self._earlier) and earlier.outputs:
             self._probes = probes_of(live)
-            self._history = History(earlier, live, self._probes, self._describer.hints)
+            found = read_again(earlier, live, hints) if may_be_left(earlier, self._probes, hints) else {}
+            self._history = History(earlier, found)
 
         weights = self._describe(module, {name for name in live if name not in self._made})
         for weight in weights:
@@ -188,14 +195,15 @@ class Step:
         name = weight.tensors[weight.main_leaf].name
         same = (one for one in now if one.first_slot == weight.first_slot and "weight" in one.tensors)
         other = next((one for one in same if one.tensors["weight"].name == name), None)
-        if before is None or other is None:
+        if before is None or other is None or not (found := values.sampler_of(other, self._runs, before.shape)):
             return values.Outcome()
+        self._sampled = found[0], tuple(other.held())
         same_scales = name not in changed and all(
             _same_numbers(local.tensor, other.tensors[leaf].tensor if leaf in other.tensors else None)
             for leaf, local in weight.tensors.items()
             if local.name in changed and leaf not in _NO_VALUES
         )
-        return values.compare(before, other, self._runs, same_scales=same_scales)
+        return values.compare(before, *found, self._runs, same_scales=same_scales)
 
     def _own_faults(self, seal: Seal, live: dict[str, LiveTensor], outcomes: list[values.Outcome]) -> Iterator[Fault]:
         if not seal.outputs:
@@ -213,16 +221,23 @@ class Step:
             elif name in seal.outputs and not any(seal.outputs[name].sums.flat) and self._probes[name].any():
                 yield Fault(Cause.ZEROED, "post-processing left it all zeros", name, seal.units(name))
 
-    def _derived_now(self, module: nn.Module) -> dict[str, Output]:
-        """An engine may derive tensors from the module's inputs, which are about to be gone."""
-        parent, right = self._parent, {}
+    def _derived_from(self, module: nn.Module) -> dict[str, torch.Tensor]:
+        """The parent's tensors that the engine computes from this module's."""
+        parent, found = self._parent, {}
         for name in engines.derived_names(parent):
             rule = engines.derived(parent, name)
             tensor = getattr(parent, name, None) if rule and rule.recipe else None
             if isinstance(tensor, torch.Tensor) and source_module(parent, name) is module:
-                with suppress(Unmappable):
-                    if derived_fault(parent, name, "", exact=True) is None:
-                        right[name] = LiveTensor(self._describer.model, name, tensor, Kind.ATTRIBUTE, None, name)
+                found[name] = tensor
+        return found
+
+    def _derived_now(self, module: nn.Module) -> dict[str, Output]:
+        """Those that follow from the module's inputs, which are about to be gone."""
+        right = {}
+        for name, tensor in self._derived_from(module).items():
+            with suppress(Unmappable):
+                if derived_fault(self._parent, name, "", exact=True) is None:
+                    right[name] = LiveTensor(self._describer.model, name, tensor, Kind.ATTRIBUTE, None, name)
         return outputs_of(right, self._describer.hints) if right else {}
 
 

@@ -5,6 +5,7 @@ then the signs at the same places disagree, and nothing is concluded.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,37 +47,56 @@ class Outcome(NamedTuple):
     """The matrices and rows of the wrong values."""
 
 
-class _Sampling(NamedTuple):
-    """What follows from the dtypes, shapes and strides of a weight's tensors."""
+class Sampler(NamedTuple):
+    """How to sample a weight. It follows from the dtypes, shapes and strides of the tensors that decide its values."""
 
     shape: tuple[int, int, int]
-    rows: npt.NDArray[np.int64]
+    row_step: int
+    dtype: torch.dtype
     spacing: numbers.Spacing | None
     """None if it is not quantised."""
     swizzles: bool
+    stencil: samples.Stencil | None
+    """None if the values must be copied first."""
+
+    def rows(self, turn: int) -> npt.NDArray[np.int64]:
+        """Each `turn` takes others."""
+        return _rows(self.shape[1], self.row_step, turn * 37 % self.row_step)
+
+    def rule(self, largest: float) -> Sequence[float]:
+        """How far rounding may move the values of a sample with this `largest` one."""
+        if self.spacing is None:
+            return rounding.Allowance(least=torch.finfo(self.dtype).tiny).rule()
+        own, shared = rounding.coarsest_shares(self.dtype)
+        return rounding.Allowance(new=self.spacing, own=own, floor=largest * shared + rounding.TINY).rule()
+
+    def moved(self, count: int, off: int, larger: int, misplaced: int) -> bool:
+        """Whether these departures, among `count` values, show that values or scales were put in another order."""
+        if misplaced * samples.RUN >= REARRANGED * count:
+            return True
+        return self.swizzles and (off < FEWEST_MISSCALED or max(larger, off - larger) < ONE_SIDED * off)
 
 
-_KNOWN: dict[object, tuple[_Sampling, samples.Stencil]] = {}
+_KNOWN: dict[object, Sampler] = {}
 """For the forms of weight that have been sampled on the host. Each comes again in every layer, and at every update."""
 
 
 def sample(weight: LiveWeight, turn: int) -> Sample | None:
-    """None if its values are unknown. Each `turn` takes other rows."""
-    if (found := _points(weight, turn)) is None:
-        return None
-    return Sample(found[0].shape, *samples.take(found[1], numbers.PLACEHOLDER))
+    """None if its values are unknown."""
+    found = sampler_of(weight, turn)
+    return Sample(found[0].shape, *samples.take(found[1], numbers.PLACEHOLDER)) if found else None
 
 
-def _points(weight: LiveWeight, turn: int, shape: tuple[int, ...] = ()) -> tuple[_Sampling, samples.Points] | None:
+def sampler_of(weight: LiveWeight, turn: int, shape: tuple[int, ...] = ()) -> tuple[Sampler, samples.Points] | None:
     """None if its values are unknown, or if it has another shape than the one given."""
     held = weight.held()
     if "weight" not in held or held["weight"].dim() != 2 + (weight.experts is not None):
         return None
     tensors, metadata = list(held.values()), weight.metadata
-    key = *held, *map(form_of, tensors), metadata.block_size, metadata.widths, turn
+    key = *held, *map(form_of, tensors), metadata.block_size, metadata.widths
     on_host = all(tensor.is_cpu for tensor in tensors)
-    if on_host and (known := _KNOWN.get(key)):
-        return (known[0], known[1].over(tensors)) if shape in ((), known[0].shape) else None
+    if on_host and (known := _KNOWN.get(key)) and known.stencil:
+        return (known, known.stencil.over(tensors, known.rows(turn))) if shape in ((), known.shape) else None
     if held["weight"].dtype in numbers.WIDE_FLOATS:
         coded, spacing, swizzles = Coded.plain(stack(held["weight"])), None, False
     elif (found := formats.find("weight", held, metadata)) is not None and found.is_rounded_into:
@@ -86,14 +106,15 @@ def _points(weight: LiveWeight, turn: int, shape: tuple[int, ...] = ()) -> tuple
     if shape not in ((), coded.shape):
         return None
     matrices, height, width = coded.shape
+    coded.check(matrices - 1, range(height), range(width))  # Later turns take any row.
     step = min(max(matrices * height * width // ALL_OF, 1), ROW_STEP)
-    sampling = _Sampling(coded.shape, _rows(height, step, turn * 37 % step), spacing, swizzles)
-    points = samples.Lattice(coded, sampling.rows, COLUMN_STEP if step > 1 else 1).points()
+    sampler = Sampler(coded.shape, step, held["weight"].dtype, spacing, swizzles, None)
+    points = samples.Lattice(coded, sampler.rows(turn), COLUMN_STEP if step > 1 else 1).points()
     if on_host and (stencil := points.stencil(tensors)):
         if len(_KNOWN) >= MOST_FORMS:
             _KNOWN.clear()
-        _KNOWN[key] = sampling, stencil
-    return sampling, points
+        _KNOWN[key] = sampler = sampler._replace(stencil=stencil)
+    return sampler, points
 
 
 @functools.lru_cache(maxsize=64)
@@ -101,27 +122,15 @@ def _rows(height: int, step: int, first: int) -> npt.NDArray[np.int64]:
     return np.minimum(np.arange(0, height, step) + first, height - 1)
 
 
-def compare(before: Sample, weight: LiveWeight, turn: int, *, same_scales: bool) -> Outcome:
+def compare(before: Sample, sampler: Sampler, points: samples.Points, turn: int, *, same_scales: bool) -> Outcome:
     """`same_scales`: the scales are the same numbers as before, perhaps in another order."""
-    if (found := _points(weight, turn, before.shape)) is None:
-        return Outcome()
-    (sampling, points), dtype, count = found, weight.tensors["weight"].tensor.dtype, before.values.size
-    if sampling.spacing is not None:
-        own, shared = rounding.coarsest_shares(dtype)
-        allowance = rounding.Allowance(new=sampling.spacing, own=own, floor=before.largest * shared + rounding.TINY)
-    else:
-        allowance = rounding.Allowance(least=torch.finfo(dtype).tiny)
-    off, larger, non_finite, misplaced, wrong = samples.departures(
-        before.values, points, numbers.PLACEHOLDER, allowance.rule()
-    )
+    count, rule = before.values.size, sampler.rule(before.largest)
+    off, larger, non_finite, misplaced, wrong = samples.departures(before.values, points, numbers.PLACEHOLDER, rule)
     if not off:
         return Outcome(agreed=True)
-
-    if same_scales or misplaced * samples.RUN >= REARRANGED * count:
+    if same_scales or sampler.moved(count, off, larger, misplaced):
         return Outcome()
-    if sampling.swizzles and (off < FEWEST_MISSCALED or max(larger, off - larger) < ONE_SIDED * off):
-        return Outcome()
-    rows = sampling.rows.tolist()
+    rows = sampler.rows(turn).tolist()
     places = frozenset((at // len(rows), rows[at % len(rows)]) for at in np.flatnonzero(wrong).tolist())
     misscaled = not misplaced and off >= rounding.WIDESPREAD * count
     cause = Cause.SCALE_CHANGED if misscaled else Cause.CHANGED

@@ -24,8 +24,9 @@ MAX_OBJECTS = 1_000_000
 MAX_SCRATCH_DEPTH = 4
 """The same within a scratch owner, whose tensors are only being listed."""
 
-_MODULE_FIELDS = frozenset(vars(nn.Module()))
+MODULE_FIELDS = frozenset(vars(nn.Module()))
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
+_COLLECTIONS = list | tuple | deque | set | frozenset
 _MACHINERY = (
     *("logging", "threading", "asyncio", "concurrent", "multiprocessing", "unittest", "weakref", "typing", "pathlib"),
     *("torch._ops", "torch._dynamo", "torch._inductor", "torch._library", "torch.fx", "triton", "numba", "zmq"),
@@ -228,7 +229,7 @@ class Search:
                 kind = Kind.NON_PERSISTENT if name in module._non_persistent_buffers_set else Kind.BUFFER
                 yield from self._tensor(place, name, tensor, kind, 0, scratch)
         fields = vars(module)
-        names = [name for name, value in fields.items() if name not in _MODULE_FIELDS and type(value) not in ATOMS]
+        names = [name for name, value in fields.items() if name not in MODULE_FIELDS and type(value) not in ATOMS]
         self._enqueue(place, "", [(name, fields[name]) for name in sorted(names)], 0, scratch)
 
     def _enqueue(self, place: _Place, path: str, items: Iterable[tuple[Any, Any]], depth: int, scratch: str) -> None:
@@ -272,7 +273,7 @@ class Search:
         if id(value) in self.seen or is_machinery(type(value)):  # type: ignore[arg-type]
             return
         try:
-            fields = _fields(value)
+            fields = fields_of(value)
         except Exception as error:  # Any object at all can hang on a module, and none may break a check.
             self.is_repeatable = False
             if not scratch:
@@ -339,7 +340,7 @@ def has_members(cls: type) -> bool:
     """Whether a search finds more in such an object than its attributes and its items as a dictionary."""
     if issubclass(cls, torch.Tensor | nn.Module):
         return False
-    containers = list | tuple | deque | set | frozenset | types.MappingProxyType | types.CellType
+    containers = _COLLECTIONS | types.MappingProxyType | types.CellType
     return issubclass(cls, containers | types.FunctionType | types.MethodType) or bool(_slots(cls))  # type: ignore[arg-type]
 
 
@@ -352,7 +353,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _fields(value: Any) -> list[tuple[Any, Any]]:
+def fields_of(value: Any) -> list[tuple[Any, Any]]:
     """What an object holds. No property or other code of the object's own runs."""
     if isinstance(value, torch.ScriptObject):
         raise TypeError("TorchScript objects are opaque")
@@ -365,14 +366,14 @@ def _fields(value: Any) -> list[tuple[Any, Any]]:
     fields: list[tuple[Any, Any]] = []
     if isinstance(value, nn.Module):
         fields += [*value._parameters.items(), *value._buffers.items(), *value._modules.items()]
-        return fields + [item for item in vars(value).items() if item[0] not in _MODULE_FIELDS]
+        return fields + [item for item in vars(value).items() if item[0] not in MODULE_FIELDS]
     if isinstance(value, dict):
         fields += dict.items(value)
     elif isinstance(value, types.MappingProxyType):
         fields += value.items()
     elif isinstance(value, tuple) and hasattr(value, "_fields"):
         fields += zip(value._fields, value, strict=False)
-    elif isinstance(value, list | tuple | deque | set | frozenset) and not ATOMS.issuperset(map(type, value)):
+    elif isinstance(value, _COLLECTIONS) and not ATOMS.issuperset(map(type, value)):
         fields += enumerate(value)
     fields += _attributes(value).items()
     for name, member in _slots(type(value)):  # type: ignore[arg-type]

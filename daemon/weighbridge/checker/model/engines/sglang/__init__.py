@@ -1,7 +1,6 @@
 """What SGLang's layers and runners say about their tensors. It imports nothing of SGLang's."""
 
 import inspect
-import itertools
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -222,11 +221,13 @@ def _output_widths(module: nn.Module | None) -> tuple[int, ...]:
 def _block_size(module: nn.Module | None, codes: str = "") -> tuple[int, int] | None:
     method = method_of(module)
     owners = (module, method, own(method, "quant_config"), own(module, "scheme"), own(module, "quant_config"))
-    names = (f"{codes}_block_size", "weight_block_size", "block_size")
-    for name, facts in itertools.product(names, [vars(owner) for owner in owners if hasattr(owner, "__dict__")]):
-        block = facts.get(name)
-        if isinstance(block, list | tuple) and len(block) == 2 and all(type(n) is int and n > 0 for n in block):
-            return block[0], block[1]
+    for name in (f"{codes}_block_size", "weight_block_size", "block_size"):
+        for owner in owners:
+            block = own(owner, name)
+            if block is not None and isinstance(block, list | tuple) and len(block) == 2:
+                rows, cols = block
+                if type(rows) is type(cols) is int and rows > 0 and cols > 0:
+                    return rows, cols
     return None
 
 

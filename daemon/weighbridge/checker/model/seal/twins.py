@@ -1,0 +1,130 @@
+"""Seals a module as its twin was sealed: one of the same form, in an earlier layer or at an earlier load.
+
+Only what follows from structure is taken over. The module is described anew, and each sum, probe and sample is of its
+own bytes. No fault is judged here: a module that differs from a sound twin in any way gets the whole of a `Step`.
+"""
+
+import operator
+from collections.abc import Mapping
+from functools import partial
+
+from torch import nn
+
+from weighbridge.checker.fingerprint.tensors import Batch
+from weighbridge.checker.model import engines
+from weighbridge.checker.model.seal import values
+from weighbridge.checker.model.seal.forms import MOST_FORMS, NO_DIGITS
+from weighbridge.checker.model.seal.held import Held, lone_parameters, own_tensors
+from weighbridge.checker.model.seal.history import History, may_be_left
+from weighbridge.checker.model.seal.passes import Logged
+from weighbridge.checker.model.seal.readings import Cuts
+from weighbridge.checker.model.seal.record import SEALS, Seal
+from weighbridge.checker.model.seal.replay import After, Before, Taken
+from weighbridge.checker.model.seal.step import Pending, Step
+from weighbridge.checker.model.walk.search import LiveTensor
+from weighbridge.checker.model.weights import LiveWeight, LocalTensor
+from weighbridge.checker.pauses import is_sliced
+
+_TWINS: dict[object, Before | None] = {}
+"""None for a form of module that cannot be sealed so."""
+
+_how_read = operator.attrgetter("dtype", "shape", "turned", "in_words", "grid")
+"""An output is read as the one before it was."""
+
+
+class TwinStep(Step):
+    """For a module on the CPU that holds one matrix, with its scales and its bias, and nothing else."""
+
+    _taken: Taken
+    _ending: tuple[Held, object] | None = None
+
+    def begin_alike(self, module: nn.Module) -> bool:
+        """False if the module needs a `Step`, as it does if a part of it was not written, or is not finite."""
+        held = None if is_sliced() else lone_parameters(module)
+        if held is None or self._derived_from(module):
+            return False
+        self._recall(module)
+        key = self.prefix.translate(NO_DIGITS), self._made, held.forms
+        twin = _TWINS[key] if key in _TWINS else self._record(key, module, held)
+        if twin is None:
+            return False
+        weight = None
+
+        def describe() -> None:
+            nonlocal weight
+            if (own := self._lone_weight(module, held)) and Cuts.of(own, self._describer.family) == twin.cuts:
+                own.tensors, weight = {}, own
+
+        read = twin.play(held, self._runs, describe)
+        if weight is None:
+            _TWINS.pop(key, None)
+        if weight is None or read is None:
+            return False
+        self._taken, self._history = Taken(twin, read, weight), None
+        if (earlier := self._earlier) and earlier.outputs:
+            self._history = History(earlier, {})
+            return not may_be_left(earlier, self._taken.probes(), self._describer.hints)
+        return True
+
+    def finish_alike(self, module: nn.Module) -> bool:
+        """False if it needs `finish`, since the step did not do to it what it did to its twin."""
+        if (held := lone_parameters(module)) is None:
+            return False
+        taken, earlier, loads = self._taken, self._earlier, self._loads
+        past = earlier and (earlier.plain, *earlier.outputs, *map(_how_read, earlier.outputs.values()))
+        self._ending = _, key = held, (held.forms, engines.metadata(module, "weight").block_size, past)
+        twin = taken.twin.endings.get(key)
+        if twin is None or (read := twin.play(held, self._runs, taken)) is None:
+            return False
+        make = partial(twin.seal_of, taken, read, self._history, loads, loads.count, self._runs)
+        SEALS[module] = partial(_logged, self.prefix, make)
+        return True
+
+    def finish(self, module: nn.Module, batch: Batch) -> Pending[Seal]:
+        taken = self._taken
+        self._weights, self._inputs, self._probes = [taken.weight()], taken.inputs(), taken.probes()
+        self._samples, self._forms, self._described = [taken.sample()], taken.twin.forms, set(taken.twin.kept)
+        self._buffers, self._faults, self._derived = frozenset(), [], {}
+        return super().finish(module, batch)
+
+    def _judged(self, seal: Seal, live: dict[str, LiveTensor], outcomes: list[values.Outcome]) -> Seal:
+        """A module in which no fault shows is a twin for those to come."""
+        if self._ending and not any(self._own_faults(seal, live, outcomes)):
+            (held, key), endings = self._ending, self._taken.twin.endings
+            if len(endings) >= MOST_FORMS:
+                endings.clear()
+            if endings.get(key, True) and _are_plain_matrices(held, live):
+                endings[key] = After.of(held, self._taken, seal, self._sampled, outcomes[0].agreed)
+        return super()._judged(seal, live, outcomes)
+
+    def _record(self, key: object, module: nn.Module, held: Held) -> Before | None:
+        if len(_TWINS) >= MOST_FORMS:
+            _TWINS.clear()
+        live = own_tensors(module, self._describer.model, self.prefix)
+        weight = self._lone_weight(module, held) if _are_plain_matrices(held, live) else None
+        _TWINS[key] = twin = Before.of(held, weight, self._describer.family) if weight else None
+        return twin
+
+    def _lone_weight(self, module: nn.Module, held: Held) -> LiveWeight | None:
+        """None unless it is all that the module is described as, and its tensors are the parameters themselves."""
+        prefix, made, describer = self.prefix, self._made, self._describer
+        own = {leaf: LocalTensor(prefix + leaf, tensor) for leaf, tensor in held.tensors.items() if leaf not in made}
+        weights = describer.weights(describer.layer(prefix, module, self._parent, own)) if own else []
+        if len(weights) != 1 or (weight := weights[0]).zeros or weight.experts is not None:
+            return None
+        weight.kernel_layout = ""  # As in `begin`.
+        is_same = list(weight.tensors) == list(own) and all(map(operator.is_, weight.tensors.values(), own.values()))
+        return weight if is_same else None
+
+
+def _are_plain_matrices(held: Held, live: Mapping[str, LiveTensor]) -> bool:
+    """Whether the parameters are all that is sealed, and none of them is a stack."""
+    return live.keys() == held.tensors.keys() and all(
+        tensor.dim() <= 2 and not tensor.is_complex() for tensor in held.tensors.values()
+    )
+
+
+def _logged(prefix: str, make: partial[Seal]) -> Seal | None:
+    with Logged([prefix]):
+        return make()
+    return None
