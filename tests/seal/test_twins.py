@@ -83,14 +83,19 @@ def test_a_later_twin_that_was_loaded_or_processed_wrongly_is_named(manifest):
     assert found == {("layers.2.proj.weight", "changed"), ("layers.3.proj.weight", "scale_changed")}
 
 
-def test_twins_are_read_once_on_each_side(monkeypatch):
+def reads_counted(monkeypatch):
     def add_all(work, *args):
         read.append(work.bytes)
         return whole(work, *args)
 
-    post_process(linears(), [shuffle] * LAYERS)
-    model, read, whole = linears(), [], Work.add_all
+    read, whole = [], Work.add_all
     monkeypatch.setattr(Work, "add_all", add_all)
+    return read
+
+
+def test_twins_are_read_once_on_each_side(monkeypatch):
+    post_process(linears(), [shuffle] * LAYERS)
+    model, read = linears(), reads_counted(monkeypatch)
     post_process(model, [shuffle] * LAYERS)
     assert sum(read) == 2 * sum(one.nbytes for one in model.parameters())
 
@@ -300,15 +305,69 @@ def test_twins_have_the_history_that_they_would_have_had_alone(step):
         load(model, 2, but=[2])
         post_process(model, [step, step, shuffle if step is shuffle else leave, leave])
         yield model
+        post_process(model, [leave] * LAYERS)  # With nothing written.
+        yield model
 
     assert {2, 3} <= set(both_ways(scenario)[1])
 
 
+def test_twins_that_an_update_wrote_in_part_are_held_against_their_last_outputs():
+    def scenario():
+        model = small()
+        post_process(model, [shuffle] * LAYERS)
+        load(model, 1, but=[2, 3])
+        model.layers[2].proj.bias.add_(1)
+        model.layers[3].proj.weight[:128] = 1
+        post_process(model, [shuffle] * LAYERS)
+        yield model
+        for layer in model.layers[:3]:
+            layer.proj.bias.add_(1)
+        post_process(model, [shuffle] * LAYERS)
+        yield model
+
+    assert both_ways(scenario) == [[1, 2, 3], [0, 1, 2]]
+
+
 def test_twins_keep_no_model_alive():
     model = small()
-    post_process(model, [quantise] * LAYERS)
+    post_process(model, [shuffle] * LAYERS)
+    for index in range(LAYERS):
+        model.layers[index].proj.bias.add_(1)
+    post_process(model, [shuffle] * LAYERS)
     assert replayed(model)
     held = [weakref.ref(one) for one in (*model.modules(), *model.parameters())]
     del model
     gc.collect()
     assert not any(one() is not None for one in held)
+
+
+def test_an_update_is_not_read_a_third_time_for_blocks_that_the_step_leaves_alone(monkeypatch):
+    def shuffle_half(module):
+        module.weight[:128] = module.weight[:128].roll(3, 0)
+
+    model = small()
+    post_process(model, [shuffle_half] * LAYERS)
+    load(model, 0)
+    read = reads_counted(monkeypatch)
+    post_process(model, [shuffle_half] * LAYERS)
+    assert sum(read) == 2 * sum(one.nbytes for one in model.parameters())
+
+
+@pytest.mark.parametrize("left_out", range(3))
+def test_a_fused_part_that_an_update_left_out_is_named_wherever_it_lies(left_out, tmp_path):
+    def double(module):
+        module.weight.mul_(2)
+
+    torch.manual_seed(0)
+    sizes, names = [1000, 3, 72], [f"layers.0.{part}_proj.weight" for part in "qkv"]
+    old, new = (torch.randn(sum(sizes), 96).bfloat16() for _ in range(2))
+    fused = engine.module({"weight": old.clone()}, output_partition_sizes=sizes, gather_output=False)
+    model = engine.module(layers=nn.ModuleList([engine.module(qkv_proj=fused)]))
+    stored = {name: part.clone() for name, part in zip(names, new.split(sizes), strict=True)}
+    post_process(model, [double])
+    for at, (part, written) in enumerate(zip(fused.weight.split(sizes), stored.values(), strict=True)):
+        if at != left_out:
+            part.copy_(written)
+    post_process(model, [double])
+    found = errors(WeightChecker(model).verify(manifest_of_checkpoint(engine.saved(stored, tmp_path))))
+    assert {name for name, cause in found if cause == "post_processed_twice"} == {names[left_out]}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from weighbridge.checker.fingerprint.probes import Probe
+from weighbridge.checker.fingerprint.probes import Probe, are_equal
 from weighbridge.checker.hints import Hints
 from weighbridge.checker.model.seal.inputs import agree, totals, without_memory
 from weighbridge.checker.model.seal.outputs import Output, Reading, outputs_of, read
@@ -14,7 +14,7 @@ from weighbridge.checker.model.walk.search import LiveTensor
 from weighbridge.checker.report import Cause
 
 RUN = 8
-"""This many probes in a row that have not changed are reason to read the tensor."""
+"""Where a unit's own probes are not told apart, this many in a row that have not changed are reason to read it."""
 CONSTANT_SHARE = 16
 """A step may make constants that are this many times smaller than its weight."""
 
@@ -28,12 +28,13 @@ def may_be_left(earlier: Seal, probes: Mapping[str, Probe], hints: Hints) -> boo
     """Whether a module with these probes may still hold some of what its last step made."""
     held = earlier.changed or {local.name for weight in earlier.weights for local in weight.tensors.values()}
     telling = (name for name in held if name in probes and name in earlier.outputs)
-    return bool(hints.expert_maps) or any(_has_run(probes[name], earlier.outputs[name].probe) for name in telling)
+    return bool(hints.expert_maps) or any(_has_old_unit(probes[name], earlier.outputs[name]) for name in telling)
 
 
 def read_again(earlier: Seal, live: Mapping[str, LiveTensor], hints: Hints) -> dict[str, Reading]:
+    """The readings keep no tensor alive."""
     entries = {name: _as_before(live[name], earlier, name) for name in earlier.outputs if name in live}
-    return read(earlier.outputs, entries, hints)
+    return {name: replace(one, entry=None) for name, one in read(earlier.outputs, entries, hints).items()}
 
 
 class History:
@@ -183,8 +184,15 @@ class History:
         return all((seal.inputs[key][0].sums != self._earlier.inputs[key][0].sums).mean() > 0.5 for key in keys)
 
 
-def _has_run(now: Probe, then: Probe) -> bool:
-    return now.shape == then.shape and b"\1" * min(RUN, len(now)) in (now == then).all(axis=1).tobytes()
+def _has_old_unit(now: Probe, output: Output) -> bool:
+    """By the probes. A few that are as they were tell nothing, since requantising leaves some blocks alone."""
+    grid, then, count = output.grid, output.probe, len(now)
+    if now.shape != then.shape:
+        return False
+    if grid.stacked or (output.turned and grid.parts):
+        return b"\1" * min(RUN, count) in (now == then).all(axis=1).tobytes()
+    parts = [slice(-(-start * count // grid.rows), stop * count // grid.rows) for _, start, stop in grid.parts]
+    return any(are_equal(now[part], then[part]) for part in parts or [slice(None)])
 
 
 def _as_before(entry: LiveTensor, earlier: Seal, name: str) -> LiveTensor:

@@ -15,7 +15,7 @@ from weighbridge.checker.model import engines
 from weighbridge.checker.model.seal import values
 from weighbridge.checker.model.seal.forms import MOST_FORMS, NO_DIGITS
 from weighbridge.checker.model.seal.held import Held, lone_parameters, own_tensors
-from weighbridge.checker.model.seal.history import History, may_be_left
+from weighbridge.checker.model.seal.history import History, may_be_left, read_again
 from weighbridge.checker.model.seal.passes import Logged
 from weighbridge.checker.model.seal.readings import Cuts
 from weighbridge.checker.model.seal.record import SEALS, Seal
@@ -39,7 +39,7 @@ class TwinStep(Step):
     _ending: tuple[Held, object] | None = None
 
     def begin_alike(self, module: nn.Module) -> bool:
-        """False if the module needs a `Step`, as it does if a part of it was not written, or is not finite."""
+        """False if the module needs a `Step`, as it does if a value is not finite."""
         held = None if is_sliced() else lone_parameters(module)
         if held is None or self._derived_from(module):
             return False
@@ -62,13 +62,15 @@ class TwinStep(Step):
             return False
         self._taken, self._history = Taken(twin, read, weight), None
         if (earlier := self._earlier) and earlier.outputs:
-            self._history = History(earlier, {})
-            return not may_be_left(earlier, self._taken.probes(), self._describer.hints)
+            model, hints, found = self._describer.model, self._describer.hints, {}
+            if may_be_left(earlier, self._taken.probes(), hints):
+                found = read_again(earlier, own_tensors(module, model, self.prefix), hints)
+            self._history = History(earlier, found)
         return True
 
     def finish_alike(self, module: nn.Module) -> bool:
         """False if it needs `finish`, since the step did not do to it what it did to its twin."""
-        if (held := lone_parameters(module)) is None:
+        if (self._history and self._history.unwritten) or (held := lone_parameters(module)) is None:
             return False
         taken, earlier, loads = self._taken, self._earlier, self._loads
         past = earlier and (earlier.plain, *earlier.outputs, *map(_how_read, earlier.outputs.values()))
