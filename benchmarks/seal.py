@@ -132,33 +132,61 @@ def measure(table, name, model, step):
     table.row("  host memory that the seal keeps", f"{kept / 1024:.0f} KiB", "< 1%", kept < size / 100)
 
 
-def loads_by_sglang(rank):
-    """For each load, the seconds of a compare, those that the plugin's seals add, and those left to their first use.
+def timed_seals(loaded=None):
+    """Returns a list that gains the seconds that the plugin's seals add. Only SGLang sees the pretence.
 
-    Only SGLang sees the pretence.
+    `loaded` gains each module's parameters as they first went into the step.
     """
-    around, added, times = hooks._around_step, [], []
+    around, added = hooks._around_step, []
 
-    def timed(step, *args):
+    def timed(step, method, module):
         def pretended():
             with pretence:
                 step()
 
-        def own():
-            added.append(-seconds(pretended))
-
         with torch.overrides._pop_mode_temporarily() as pretence:
-            added.append(seconds(lambda: around(own, *args)))
+            if loaded is not None and module not in loaded:
+                held = module.named_parameters(recurse=False)
+                loaded[module] = [(name, one, one.data.clone(), dict(vars(one))) for name, one in held]
+            added.append(seconds(lambda: around(lambda: added.append(-seconds(pretended)), method, module)))
 
     hooks._around_step = timed
+    return added
+
+
+def beside_a_compare(rank, added):
+    """The seconds of a compare, those that the seals added, and those that they left to their first use."""
+    with torch.overrides._pop_mode_temporarily():
+        later = seconds(lambda: list(map(seal_of, rank.model.modules())))
+        rank.checker.snapshot()
+        return seconds(rank.checker.compare), sum(added), later
+
+
+def loads_by_sglang(rank):
+    added, times = timed_seals(), []
     for _ in range(ROUNDS):
         added.clear()
         rank.model = rank.checker = None
         rank.load()
-        with torch.overrides._pop_mode_temporarily():
-            later = seconds(lambda: list(map(seal_of, rank.model.modules())))
-            rank.checker.snapshot()
-            times.append((seconds(rank.checker.compare), sum(added), later))
+        times.append(beside_a_compare(rank, added))
+    return times
+
+
+def updates_by_sglang(rank):
+    """Each puts the checkpoint's tensors back, and has SGLang post-process them."""
+    loaded, times = {}, []
+    added = timed_seals(loaded)
+    rank.load()
+    for _ in range(ROUNDS):
+        added.clear()
+        hooks.note_load(rank.model)
+        for module, parameters in loaded.items():
+            for name, parameter, data, flags in parameters:
+                parameter.data, parameter.__dict__, module._parameters[name] = data.clone(), dict(flags), parameter
+        for module in loaded:
+            module.quant_method.process_weights_after_loading(module)
+        times.append(beside_a_compare(rank, added))
+    assert not any(seal_of(module).faults for module in loaded)
     return times
 
 
@@ -176,10 +204,13 @@ def measure_sglang(table):
         ):
             with tempfile.TemporaryDirectory() as folder:
                 checkpoints.make(case, folder, **dict(zip(names, sizes, strict=True)), **others)
-                times = gpu.run(loads_by_sglang, folder)[0]
-            add_row(table, f"  {name}", [one[:2] for one in times])
-            first, later = times[0][1] * 1e3, min(one[2] for one in times) * 1e3
-            print(f"    the process's first load: {first:.0f} ms; left to the seals' first use: {later:.0f} ms")
+                loads, updates = (gpu.run(job, folder)[0] for job in (loads_by_sglang, updates_by_sglang))
+            print(f"  {name}; the process's first load takes {loads[0][1] * 1e3:.0f} ms")
+            for what, times in (("a load", loads), ("an update", updates)):
+                later = min(one[2] for one in times) * 1e3
+                add_row(
+                    table, f"    {what}, which leaves {later:.0f} ms to the first check", [one[:2] for one in times]
+                )
     finally:
         gpu.close()
 

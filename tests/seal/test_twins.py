@@ -371,3 +371,32 @@ def test_a_fused_part_that_an_update_left_out_is_named_wherever_it_lies(left_out
     post_process(model, [double])
     found = errors(WeightChecker(model).verify(manifest_of_checkpoint(engine.saved(stored, tmp_path))))
     assert {name for name, cause in found if cause == "post_processed_twice"} == {names[left_out]}
+
+
+def test_nothing_is_read_for_a_step_that_only_returns(manifest, monkeypatch):
+    class Empty:
+        def process_weights_after_loading(self, module):
+            """As in the engines' base class."""
+            return
+
+    class Shuffling(Empty):
+        def process_weights_after_loading(self, module):
+            super().process_weights_after_loading(module)
+            shuffle(module)
+
+    model = small()
+    reference, modules = manifest(model), [layer.proj for layer in model.layers]
+    for module, method in zip(modules, (Empty, Empty, Empty, Shuffling), strict=True):
+        module.quant_method = method()
+    hooks.follow(model, TARGET, Hints)
+    hooks.note_load(model)
+    read = reads_counted(monkeypatch)
+    for module in modules:
+        module.quant_method.process_weights_after_loading(module)
+    size = sum(one.nbytes for one in modules[3].parameters())
+    assert sum(read) == 2 * size
+    report = WeightChecker(model).verify(reference)
+    assert_proved(report)
+    assert report.bytes_sealed == size
+    with flipped(modules[0].weight):
+        assert errors(WeightChecker(model).verify(reference)) == {("layers.0.proj.weight", "changed")}

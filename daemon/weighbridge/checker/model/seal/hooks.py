@@ -1,6 +1,8 @@
 """Puts the seal around an engine's post-processing. Whatever goes wrong here, the engine's own work goes on."""
 
+import dis
 import functools
+import inspect
 import logging
 import threading
 import weakref
@@ -62,6 +64,9 @@ class _Place:
 _MODELS: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
 _PLACES: weakref.WeakKeyDictionary[nn.Module, _Place] = weakref.WeakKeyDictionary()
 _WRAPPERS: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+_EMPTY: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+"""The wrappers of functions that only return, as SGLang's step for an embedding does."""
+_ONLY_RETURN = {"RESUME", "NOP", "LOAD_CONST", "RETURN_VALUE", "RETURN_CONST"}
 _open = threading.local()
 
 
@@ -142,6 +147,8 @@ def _wrap(cls: type, name: str, around: Callable[..., Any]) -> None:
         return around(functools.partial(original, *args, **kwargs), *args, *kwargs.values())
 
     _WRAPPERS.add(wrapper)
+    if inspect.isfunction(original) and _ONLY_RETURN.issuperset(one.opname for one in dis.get_instructions(original)):
+        _EMPTY.add(wrapper)
     setattr(cls, name, wrapper)
 
 
@@ -182,9 +189,9 @@ def _around_step(step: Callable[[], Any], *args: Any) -> Any:
     root = place.model.root() if place else None
     if module is None or place is None or root is None or module in inside:  # One method may call another's.
         return step()
-    model, parent, begun = place.model, place.parent() if place.parent else None, None
+    begun = None
     with Logged([place.prefix]):
-        begun = _begin_one(module, model, root, place.prefix, parent)
+        begun = _begin_one(module, place, root, getattr(type(args[0]), engines.POST_PROCESS_METHOD, None) in _EMPTY)
     inside.add(module)
     try:
         result = step()
@@ -197,10 +204,12 @@ def _around_step(step: Callable[[], Any], *args: Any) -> Any:
     return result
 
 
-def _begin_one(module: nn.Module, model: _Model, root: nn.Module, prefix: str, parent: nn.Module | None) -> Step | None:
-    if (twin := TwinStep(model.describer_at_load(root), prefix, parent, model.loads)).begin_alike(module):
+def _begin_one(module: nn.Module, place: _Place, root: nn.Module, is_empty: bool) -> Step | None:
+    model = place.model
+    where = place.prefix, place.parent() if place.parent else None, model.loads
+    if not is_empty and (twin := TwinStep(model.describer_at_load(root), *where)).begin_alike(module):
         return twin
-    return begin({module: Step(model.describer(root), prefix, parent, model.loads)}).get(module)
+    return begin({module: Step(model.describer(root), *where, is_empty=is_empty)}).get(module)
 
 
 def _inside() -> set[nn.Module]:

@@ -45,8 +45,12 @@ class Step:
     _sampled: tuple[values.Sampler, tuple[str, ...]] | None = None
     """How the last weight was sampled after the step, and from which leaves."""
 
-    def __init__(self, describer: Describer, prefix: str, parent: nn.Module | None, loads: Loads) -> None:
+    def __init__(
+        self, describer: Describer, prefix: str, parent: nn.Module | None, loads: Loads, *, is_empty: bool = False
+    ) -> None:
+        """`is_empty`: the engine's step cannot change anything, so the seal will have no use for its inputs."""
         self._describer, self.prefix, self._parent, self._loads = describer, prefix, parent, loads
+        self._is_empty = is_empty
 
     def _recall(self, module: nn.Module) -> None:
         self._earlier = earlier = seal_of(module)
@@ -67,7 +71,7 @@ class Step:
         weights = self._describe(module, {name for name in live if name not in self._made})
         for weight in weights:
             weight.kernel_layout = ""  # Flags say what the step is going to do.
-        inputs = add_inputs(weights, self._describer.family, batch)
+        inputs = add_inputs([] if self._is_empty and not self._history else weights, self._describer.family, batch)
 
         def begun() -> Step:
             self._inputs = inputs()

@@ -221,9 +221,10 @@ def _output_widths(module: nn.Module | None) -> tuple[int, ...]:
 def _block_size(module: nn.Module | None, codes: str = "") -> tuple[int, int] | None:
     method = method_of(module)
     owners = (module, method, own(method, "quant_config"), own(module, "scheme"), own(module, "quant_config"))
+    fields = [owner.__dict__ for owner in owners if hasattr(owner, "__dict__")]
     for name in (f"{codes}_block_size", "weight_block_size", "block_size"):
-        for owner in owners:
-            block = own(owner, name)
+        for facts in fields:
+            block = facts.get(name)
             if block is not None and isinstance(block, list | tuple) and len(block) == 2:
                 rows, cols = block
                 if type(rows) is type(cols) is int and rows > 0 and cols > 0:
