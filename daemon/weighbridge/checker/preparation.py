@@ -13,11 +13,12 @@ from weighbridge.checker.fingerprint.coded import Coded
 from weighbridge.checker.fingerprint.cpu import decoding, samples
 from weighbridge.checker.fingerprint.cpu.differences import Window
 from weighbridge.checker.fingerprint.cpu.sums import Work
-from weighbridge.checker.fingerprint.cpu.threads import ALONE
+from weighbridge.checker.fingerprint.cpu.threads import ALONE, idle
 from weighbridge.checker.fingerprint.devices.known_answers import gives_known_answers
 from weighbridge.checker.fingerprint.devices.mapped import is_unmapped
 from weighbridge.checker.fingerprint.devices.reads import BitsRead, Read
-from weighbridge.checker.fingerprint.probes import probe
+from weighbridge.checker.fingerprint.probes import Gather, probe
+from weighbridge.checker.fingerprint.recording import Recording
 from weighbridge.checker.fingerprint.spec import Spec
 from weighbridge.checker.formats.rounding import Allowance, Tally, largest_in, may_be_beyond
 from weighbridge.checker.verify.reference import band_kernel
@@ -30,7 +31,7 @@ def prepare(device: torch.device) -> None:
     A GPU whose kernels fail gets slower ones, with a warning. The CPU has no others, so that raises CheckerError.
     """
     if device.type == "cpu":
-        if not (gives_known_answers(_on_host, device) and _tallies() and _samples() and _bands()):
+        if not (gives_known_answers(_on_host, device) and _tallies() and _samples() and _playback() and _bands()):
             raise CheckerError("the CPU's kernels gave a wrong answer to a known case")
     elif device.type != "meta":
         prepare(torch.device("cpu"))
@@ -65,6 +66,17 @@ def _samples() -> bool:
     found = samples.departures(before, points, 100.0, Allowance().rule())
     is_probed = probe(values).tobytes() == values.numpy().tobytes()
     return is_probed and (before.tolist(), largest, found[:4]) == ([[0, 15, 30], [80, 95, 110]], 95, (1, 1, 0, 0))
+
+
+def _playback() -> bool:
+    values = torch.arange(120.0, dtype=torch.float32, device="cpu").view(1, 3, 40)
+    stencil = samples.Lattice(Coded.plain(values), np.array([0, 2]), 15).points().stencil([values])
+    recording, addresses = Recording([], [], [(0, Gather(1, 8))], stencil, 100.0), [values.data_ptr()]
+    before = recording.play(addresses, None, idle)
+    values[0, 2, 15::15] += 10
+    after = recording.play(addresses, None, idle, before, Allowance().rule())
+    found = before and after and (before.gathered(0), before.largest, list(after.departures))
+    return found == (values.numpy().tobytes()[:8], 95, [1, 1, 0, 0])
 
 
 def _bands() -> bool:
