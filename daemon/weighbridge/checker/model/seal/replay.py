@@ -144,9 +144,8 @@ class After(NamedTuple):
             if (before.gathered(then) == read.gathered(now)) != was_same:
                 return None
         off, larger, _, misplaced = read.departures
-        if sampler and not (
-            not off if self.agreed else off and sampler.moved(len(before.values), off, larger, misplaced)
-        ):
+        was_moved = bool(off and sampler and sampler.moved(len(before.values), off, larger, misplaced))
+        if sampler and (off if self.agreed else not was_moved):
             return None
         del before.values[:]
         return read
@@ -169,10 +168,8 @@ class After(NamedTuple):
 def _record(held: Held, batch: Batch, sampled: Sampled | None, copied: Sequence[str]) -> Recording | None:
     """None unless each read is within just one parameter. That of a copy is not."""
     names, spans = list(held.tensors), [span_of(form_of(tensor)) for tensor in held.tensors.values()]
-    probes, stencil = (
-        list(filter(None, map(gather_for, held.tensors.values()))),
-        sampled[0].stencil if sampled else None,
-    )
+    probes = list(filter(None, map(gather_for, held.tensors.values())))
+    stencil = sampled[0].stencil if sampled else None
     if (recorded := batch.recorded()) is None or len(probes) < len(names) or (sampled and not stencil):
         return None
     jobs = []
