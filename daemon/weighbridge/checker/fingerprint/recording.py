@@ -1,7 +1,7 @@
 """Reads of some tensors on the CPU, to be made again of any others that have their dtypes, shapes and strides.
 
 A large read empties the caches, and the first call into numpy, numba or torch after it takes tens of
-microseconds. So a playback makes none. It is a block of integers, and two C functions that work in it.
+microseconds. So a playback avoids them. It is a block of integers, and two C functions that work in it.
 """
 
 from array import array
@@ -22,9 +22,9 @@ from weighbridge.checker.fingerprint.jobs import Job
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.probes import Gather, Probe, gather
 
-# The first integers of a block. Places count integers from its start. Those from `_DONE` on are results.
-_GATHERS, _GATHER_COUNT, _TABLES, _CODED, _ROWS, _ROW_COUNT, _STEP, _IN_ROWS, _HEIGHT, _WIDTH, _LIMIT = range(11)
-_VALUES, _RULE, _DONE, _LARGEST, _BEYOND, _LARGER, _NON_FINITE, _MISPLACED, _HEAD = range(11, 20)
+# The head of a block, which its gathers follow. Places count integers from its start. From `_DONE` on, results.
+_GATHER_COUNT, _TABLES, _CODED, _ROWS, _ROW_COUNT, _STEP, _IN_ROWS, _HEIGHT, _WIDTH, _LIMIT = range(10)
+_VALUES, _RULE, _DONE, _LARGEST, _BEYOND, _LARGER, _NON_FINITE, _MISPLACED, _HEAD = range(10, 19)
 _GATHER_FIELDS = 2 + len(Gather._fields)
 """Its address, its own fields, and its place."""
 
@@ -33,7 +33,7 @@ _GATHER_FIELDS = 2 + len(Gather._fields)
 def _play(address: Any) -> None:
     head = carray(address, _HEAD, np.int64)
     block = np.int64(head.ctypes.data)
-    for one in carray(pointer_to(block + 8 * head[_GATHERS]), (head[_GATHER_COUNT], _GATHER_FIELDS), np.int64):
+    for one in carray(pointer_to(block + 8 * _HEAD), (head[_GATHER_COUNT], _GATHER_FIELDS), np.int64):
         out = carray(pointer_to(block + 8 * one[7]), (one[1], one[2]), np.uint8)
         gather(one[0], one[3], one[4], one[5], one[6], out)
     if head[_CODED]:
@@ -74,7 +74,7 @@ class Recording:
         self.places, self.shape = places, stencil.first.shape if stencil else (0, 0)
         self.gathered: list[tuple[int, int, int]] = []
         """For each gather: its place in the block, its bytes, and those of an element."""
-        block[_GATHERS], block[_GATHER_COUNT] = _HEAD, len(gathers)
+        block[_GATHER_COUNT] = len(gathers)
         for index, (source, one) in enumerate(gathers):
             at = _HEAD + index * _GATHER_FIELDS
             self._addresses.append((at, source))

@@ -28,7 +28,7 @@ CACHES, WORKSPACES, RUNTIME_SCALES = _joined("caches"), _joined("workspaces"), _
 TABLES, LOOSE_SCALES = _joined("tables"), _joined("loose_scales")
 POWER_OF_TWO_FLAGS, NUMBER_SUFFIXES = _joined("power_of_two_flags"), _joined("number_suffixes")
 MIRRORS = dict(_joined("mirrors"))
-DERIVED = dict(sorted(item for engine in ENGINES for item in engine.derived.items()))
+DERIVED = dict(sorted({name: rule for engine in ENGINES for name, rule in engine.derived.items()}.items()))
 LOAD_METHOD, POST_PROCESS_METHOD = "load_weights", "process_weights_after_loading"
 _SCRATCH_OWNERS, _SKIP_MARKS, _SHUFFLE_FLAGS = map(_joined, ("scratch_owners", "skip_marks", "shuffle_flags"))
 

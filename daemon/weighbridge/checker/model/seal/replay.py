@@ -23,9 +23,6 @@ from weighbridge.checker.model.seal.readings import Cuts, Share, readings_of
 from weighbridge.checker.model.seal.record import Input, InputKey, Inputs, Loads, Seal
 from weighbridge.checker.model.weights import LiveWeight, LocalTensor
 
-Sampled = tuple[values.Sampler, Sequence[str]]
-"""With the leaves that it takes."""
-
 
 @dataclass(slots=True)
 class Before:
@@ -115,7 +112,7 @@ class After(NamedTuple):
     agreed: bool
 
     @classmethod
-    def of(cls, held: Held, taken: Taken, seal: Seal, sampled: Sampled | None, agreed: bool) -> Self | None:
+    def of(cls, held: Held, taken: Taken, seal: Seal, sampled: values.Sampled | None, agreed: bool) -> Self | None:
         batch, earlier = Batch(), list(taken.twin.forms)
         places = {name: output.add(batch, held.tensors[name], 0)[0] for name, output in seal.outputs.items()}
         if (recording := _record(held, batch, sampled, [])) is None:
@@ -165,7 +162,7 @@ class After(NamedTuple):
         return history.continued(seal, [self.agreed]) if history else seal
 
 
-def _record(held: Held, batch: Batch, sampled: Sampled | None, copied: Sequence[str]) -> Recording | None:
+def _record(held: Held, batch: Batch, sampled: values.Sampled | None, copied: Sequence[str]) -> Recording | None:
     """None unless each read is within just one parameter. That of a copy is not."""
     names, spans = list(held.tensors), [span_of(form_of(tensor)) for tensor in held.tensors.values()]
     probes = list(filter(None, map(gather_for, held.tensors.values())))

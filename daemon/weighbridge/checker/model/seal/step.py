@@ -42,8 +42,8 @@ class Pending(NamedTuple, Generic[T]):
 class Step:
     """Once it has begun, it keeps none of the module's memory, which the step may free."""
 
-    _sampled: tuple[values.Sampler, tuple[str, ...]] | None = None
-    """How the last weight was sampled after the step, and from which leaves."""
+    _sampled: values.Sampled | None = None
+    """How the last weight was sampled after the step."""
 
     def __init__(
         self, describer: Describer, prefix: str, parent: nn.Module | None, loads: Loads, *, is_empty: bool = False

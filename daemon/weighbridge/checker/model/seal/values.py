@@ -77,6 +77,9 @@ class Sampler(NamedTuple):
         return self.swizzles and (off < FEWEST_MISSCALED or max(larger, off - larger) < ONE_SIDED * off)
 
 
+Sampled = tuple[Sampler, Sequence[str]]
+"""With the leaves that it takes."""
+
 _KNOWN: dict[object, Sampler] = {}
 """For the forms of weight that have been sampled on the host. Each comes again in every layer, and at every update."""
 
