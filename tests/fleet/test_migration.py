@@ -1,5 +1,7 @@
 """Stores that real daemons wrote, by `scripts/make_store_sample.py`, under today's daemon."""
 
+import asyncio
+import re
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -32,6 +34,19 @@ def test_each_version_has_a_sample():
     assert {int(sample.name.split("-")[1]) for sample in SAMPLES} == set(range(1, schema.VERSION + 1))
 
 
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.stem)
+def test_opening_a_store_keeps_every_row(sample, tmp_path):
+    path = write_store(sample, tmp_path / "state")
+    _, before = dump(path)
+
+    async def open_and_close():
+        await Database(path.parent).close()
+
+    asyncio.run(open_and_close())
+    version, after = dump(path)
+    assert (version, before - after) == (schema.VERSION, set())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.stem)
 def test_a_store_opens_whole_and_its_failing_engine_still_fails(sample, allowed, fleet_on, tmp_path):
@@ -40,7 +55,11 @@ def test_a_store_opens_whole_and_its_failing_engine_still_fails(sample, allowed,
     told = ListHistoryResponse.FromString(sample.with_suffix(".binpb").read_bytes()).records
     with Daemon(allowed, "--state-dir", path.parent, "--no-hub") as daemon, Api(daemon.address) as api:
         version, after = dump(path)
-        assert (version, before - after) == (schema.VERSION, set())
+        # The daemon asks at once for the requests of an incident that is open, and stores that nobody answered.
+        lost = {
+            row for row in before - after if not re.match(r"""INSERT INTO "incidents" VALUES\(\d+,'wrong',1,""", row)
+        }
+        assert (version, lost) == (schema.VERSION, set())
         for record in told:
             rank = 0 if record.document else None
             assert api.ListHistory(id=record.id, document_of_rank=rank).records[0] == record
