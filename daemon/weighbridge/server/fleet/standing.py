@@ -23,6 +23,10 @@ class Weights(Struct, frozen=True):
         then = earlier and (earlier.processes, earlier.updates, earlier.writes)
         return (self.processes, self.updates, self.writes) != then
 
+    def follow(self, other: "Weights | None") -> bool:
+        """As `rewritten_since`, where the other need not be the earlier if the processes are the same."""
+        return not other or self.restarted_since(other) or (self.updates, self.writes) > (other.updates, other.writes)
+
 
 class Standing(Struct):
     """Times are in seconds since 1970, and zero means never."""

@@ -153,7 +153,7 @@ class _Repair:
 
     def _resend(self, obstacles: dict[str, str]) -> tuple[pb.RepairOutcome.ValueType, str]:
         response, wrong, incident = self._response, self._wrong(), self._incident
-        if incident is None:
+        if incident is None or not incident.state.faults:
             return pb.REPAIR_OUTCOME_NOT_NEEDED, "its incident has closed"
         if wrong is None:
             response.resend_all = True

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from weighbridge.server.errors import shorten
-from weighbridge.server.incidents.coverage import Check, Fault, errors_of
+from weighbridge.server.incidents.coverage import Fault, errors_of
 from weighbridge.server.incidents.requests import Served
 from weighbridge.server.incidents.runs import Runs
 from weighbridge.server.store.fleet import IncidentRow
@@ -50,22 +50,26 @@ class Incident:
         """Whether a guard's own check found it. Anyone who may read can make another check fail."""
         return any(fault.check.by_guard for fault in self.state.faults)
 
-    def add_fault(self, report: Report, check: Check, runs: Runs) -> bool:
-        """Returns whether the report says anything new."""
-        faults, message, fault = self.state.faults, self.message, Fault.of(report, check)
-        self.state.failed_at = report.time.ToNanoseconds() / 1e9
+    def add_fault(self, fault: Fault, runs: Runs) -> bool:
+        """Returns whether it says anything new."""
+        faults = self.state.faults
         if known := next((one for one in faults if one.key == fault.key), None):
             is_new = not known.cut and not fault.tensors <= known.tensors
             known.absorb(fault, runs)
-        elif is_new := len(faults) < _MAX_FAULTS or check.by_guard:
+        elif is_new := len(faults) < _MAX_FAULTS or fault.check.by_guard:
             faults.append(fault)
-        version = report.weight_version
-        if version and version not in message.bad_versions and len(message.bad_versions) < _MAX_VERSIONS:
-            message.bad_versions.append(version)
-            is_new = True
+        return is_new
+
+    def add_findings(self, report: Report) -> bool:
+        """Returns whether they are of another version."""
+        message, version = self.message, report.weight_version
+        self.state.failed_at = report.time.ToNanoseconds() / 1e9
         listed = {(one.model, one.tensor, one.cause, one.rank) for one in message.findings}
         new = [one for one in errors_of(report) if (one.model, one.tensor, one.cause, one.rank) not in listed]
         message.findings.extend(new[: _MAX_FINDINGS - len(message.findings)])
+        is_new = bool(version) and version not in message.bad_versions and len(message.bad_versions) < _MAX_VERSIONS
+        if is_new:
+            message.bad_versions.append(version)
         return is_new
 
     def add_event(self, kind: str, caller: str, detail: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -11,8 +12,9 @@ import msgspec
 from weighbridge.server.fleet.engine import Engine
 from weighbridge.server.fleet.registry import Registry
 from weighbridge.server.fleet.standing import Standing
-from weighbridge.server.incidents.coverage import Check, Kind, Result, has_unmapped
+from weighbridge.server.incidents.coverage import Check, Fault, Kind, Result, has_unmapped
 from weighbridge.server.incidents.incident import Incident, State
+from weighbridge.server.incidents.passes import Pass, Passes
 from weighbridge.server.incidents.requests import Served
 from weighbridge.server.incidents.runs import Runs
 from weighbridge.server.incidents.webhook import Webhook, notice_of
@@ -35,6 +37,7 @@ class Incidents:
         """Called once a failure or a closing is on the disk."""
         self._store, self._registry, self._runs, self.webhook = store, registry, runs, webhook
         self._last_id = 0
+        self._passes: weakref.WeakKeyDictionary[Engine, Passes] = weakref.WeakKeyDictionary()
         self._unsaved: set[Incident] = set()
         self._tasks: set[asyncio.Future[None]] = set()
 
@@ -79,13 +82,11 @@ class Incidents:
     def recorded(self, engine: Engine, report: Report) -> None:
         """The report is in the history."""
         self.save_standing(engine)
-        if (
-            (incident := self.open.get(engine.name))
-            and report.verdict == VERDICT_FAIL
-            and not incident.message.record_id
-        ):
-            incident.message.record_id = report.record_id
-            self.save(incident)
+        closed_at_once = [one for one in self._passes_of(engine).incidents if one.message.first_bad == report.time]
+        for incident in (self.open.get(engine.name), *closed_at_once):
+            if incident and report.verdict == VERDICT_FAIL and not incident.message.record_id:
+                incident.message.record_id = report.record_id
+                self.save(incident)
 
     def save_standing(self, engine: Engine) -> None:
         write = self._store.fleet.save_standing(engine.name, msgspec.json.encode(engine.standing))
@@ -146,12 +147,13 @@ class Incidents:
         await asyncio.wait([self.save(incident)])
 
     async def _failed(self, engine: Engine, caller: str, report: Report, check: Check) -> None:
-        incident = self.open.get(engine.name)
-        if is_first := incident is None:
-            incident = self._begin(engine, report, check)
-            log_event("incident opened", logging.WARNING, incident=incident.message.id, engine=engine.name)
-        assert incident is not None
-        if incident.add_fault(report, check, self._runs):
+        fault = Fault.of(report, check)
+        if later := self._passes_of(engine).covering(fault, self._runs):
+            await self._failed_before(later, engine, caller, report, check)
+            return
+        is_first = engine.name not in self.open
+        incident = self.open.get(engine.name) or self._begin(engine, engine.standing, report, check)
+        if incident.add_fault(fault, self._runs) | incident.add_findings(report):
             incident.add_event("opened" if is_first else "failed", caller, summarise(report))
         try:
             await self.saved(incident)
@@ -160,8 +162,33 @@ class Incidents:
                 self._collect_soon(incident)
             self._tell(engine)
 
-    def _begin(self, engine: Engine, report: Report, check: Check) -> Incident:
-        standing = engine.standing
+    async def _failed_before(self, later: Pass, engine: Engine, caller: str, report: Report, check: Check) -> None:
+        """Leaves what the two would have left in their own order. With no fault in the incident, no guard acts."""
+        incident = later.incident or self.open.get(engine.name)
+        if is_first := incident is None:
+            is_known = max(later.before.good_at, later.before.unchanged_at) <= check.began
+            incident = self._begin(engine, later.before if is_known else Standing(), report, check)
+            incident.add_event("opened", caller, summarise(report))
+        assert incident is not None
+        later.incident = incident
+        incident.add_findings(report)
+        report.notes.append(
+            f"the weights were rewritten after this check, and passed; see incident {incident.message.id}"
+        )
+        if is_first:
+            await asyncio.shield(self._start(self._close_at_once(incident, caller, later.report)))
+        else:
+            await self.saved(incident)
+
+    async def _close_at_once(self, incident: Incident, caller: str, passed: Report) -> None:
+        await self.collect(incident)
+        if incident.message.open and not incident.state.faults:
+            await self.end(incident, "closed", caller, summarise(passed))
+
+    def _passes_of(self, engine: Engine) -> Passes:
+        return self._passes.setdefault(engine, Passes())
+
+    def _begin(self, engine: Engine, standing: Standing, report: Report, check: Check) -> Incident:
         since = max(standing.good_at, standing.unchanged_at if check.kind is Kind.SCRUB else 0.0)
         self._last_id += 1
         message = pb.Incident(
@@ -177,13 +204,16 @@ class Incidents:
         processes = {rank: slot.hello.process_id for rank, slot in engine.slots.items()}
         engine.tally.incidents += 1
         incident = self.open[engine.name] = Incident(message, State(Served(since, processes)))
+        log_event("incident opened", logging.WARNING, incident=message.id, engine=engine.name)
         return incident
 
     async def _passed(self, engine: Engine, caller: str, report: Report, check: Check) -> None:
-        if incident := self.open.get(engine.name):
+        incident = self.open.get(engine.name)
+        if incident and check.began < incident.no_pass_before:
+            return
+        self._passes_of(engine).add(report, check, engine.standing, incident)
+        if incident:
             state = incident.state
-            if check.began < incident.no_pass_before:
-                return
             state.faults = [fault for fault in state.faults if not fault.is_covered_by(report, check, self._runs)]
             if not state.faults:
                 await asyncio.shield(self._collect_soon(incident))

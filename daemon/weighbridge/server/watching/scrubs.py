@@ -32,6 +32,7 @@ class _News:
     """The rank's updates and writes."""
     began: float
     """When the rank's previous report or baseline came. It read nothing for this one before that."""
+    came: float
     baseline_id: str
 
     @property
@@ -61,7 +62,8 @@ class Scrubs:
         rank, now = slot.hello.rank, time.time()
         began, self._heard[rank] = self._heard.get(rank, 0.0), now
         waiting = self._unjudged.setdefault(rank, [])
-        waiting.append(_News(slot, event.trigger, event.report, _counts(event.status), began, self._engine.baseline_id))
+        counts = _counts(event.status)
+        waiting.append(_News(slot, event.trigger, event.report, counts, began, now, self._engine.baseline_id))
         # A fault that lasts is found again by the next pass, but a wake's report does not come again.
         if len(waiting) > _MAX_UNJUDGED_PER_RANK:
             del waiting[next((at for at, news in enumerate(waiting) if news.trigger == WATCH_TRIGGER_SCRUB), 0)]
@@ -102,7 +104,7 @@ class Scrubs:
             report.verdict == VERDICT_FAIL and news.is_current and self._engine.name not in self._parts.incidents.open
         )
         if not told or facts - told or unknown:
-            check = Check(Kind.SCRUB, time.time(), self._engine.weights if news.is_current else None, news.baseline_id)
+            check = Check(Kind.SCRUB, news.came, self._engine.weights if news.is_current else None, news.baseline_id)
             await self._feed.post(news.trigger, Result(self._about_one_rank(report), check))
 
     def _about_one_rank(self, report: Report) -> Report:
