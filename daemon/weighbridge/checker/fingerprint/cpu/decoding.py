@@ -234,6 +234,28 @@ def decode(
             store(work + CODES, j, load_float(work + CODES, j) - load_float(work + _ZEROS, j))
 
 
+@kernel
+def decode_spaced(
+    coded: Any, tables: Any, matrix: Any, row: Any, ahead: Any, left: Any, step: Any, count: Any, work: Any
+) -> bool:
+    """As `decode`, for every `step`th column. False unless codes are bytes in rows, with only blocks of scales."""
+    is_packed = _get(coded, at.BITS) != 8 or _get(coded, at.ROW_SHIFT) or _get(coded, at.COL_SHIFT)
+    has_more = _get(coded, at.ZEROS + at.ADDRESS) or _get(coded, at.GROUPS + at.ADDRESS)
+    if is_packed or has_more or _get(coded, at.COL_STEP) != 1 or not _get(coded, at.SCALES + at.ADDRESS):
+        return False
+    first, table = _row_address(coded, matrix, row) + left, tables + 1024 * _get(coded, at.NUMBER)
+    span, width = (count - 1) * step + 1, _get(coded, at.SCALES + at.BLOCK_COLS)
+    _fetch_ahead(coded, first, span, ahead)
+    _read_blocks(coded, i64(at.SCALES), tables, matrix, row, left, span, work)
+    block, edge = 0, width - left % width
+    for j in range(count):
+        while j * step >= edge:
+            block, edge = block + 1, edge + width
+        store(work + CODES, j, load_float(table, i64(load8(first, j * step))))
+        store(work + SCALES, j, load_float(work + _GRID, block))
+    return True
+
+
 @inline
 def value_at(work: Any, j: Any) -> Any:
     return load_float(work + CODES, j) * load_float(work + SCALES, j)

@@ -18,6 +18,7 @@ from weighbridge.checker.fingerprint.cpu.decoding import (
     Decoder,
     aligned,
     decode,
+    decode_spaced,
     value_at,
     work_area,
 )
@@ -122,6 +123,8 @@ def _gather(
     """Leaves side by side in `work` the codes and scales of some points of a row of the sample."""
     matrix, row, whole = at // len(rows), rows[at % len(rows)], work + WORK_BYTES
     ahead = rows[1] - rows[0] if len(rows) > 1 else 1
+    if step > 1 and decode_spaced(coded, tables, matrix, row, ahead, first * step, step, count, work):
+        return
     each = count if in_rows else 1
     for done in range(0, count, each):
         decode(coded, tables, matrix, row, np.int64(-1), ahead, (first + done) * step, (each - 1) * step + 1, whole)
