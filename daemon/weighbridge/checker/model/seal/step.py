@@ -71,18 +71,21 @@ class Step:
         weights = self._describe(module, {name for name in live if name not in self._made})
         for weight in weights:
             weight.kernel_layout = ""  # Flags say what the step is going to do.
-        inputs = add_inputs([] if self._is_empty and not self._history else weights, self._describer.family, batch)
+        read = [] if self._is_empty and not self._history else weights
+        inputs = add_inputs(read, self._describer.family, batch)
 
         def begun() -> Step:
             self._inputs = inputs()
             return self
 
-        return Pending(partial(self._look_before, module, live, weights), begun)
+        return Pending(partial(self._look_before, module, live, weights, bool(read)), begun)
 
-    def _look_before(self, module: nn.Module, live: dict[str, LiveTensor], weights: list[LiveWeight]) -> None:
+    def _look_before(
+        self, module: nn.Module, live: dict[str, LiveTensor], weights: list[LiveWeight], read: bool
+    ) -> None:
         self._forms = {name: (entry.tensor.dtype, entry.tensor.shape) for name, entry in live.items()}
         self._probes = self._probes or probes_of(live)
-        self._samples = [values.sample(weight, self._runs) for weight in weights]
+        self._samples = [values.sample(weight, self._runs) if read else None for weight in weights]
         self._faults = [Fault(cause, detail, name) for name, cause, detail in padding_faults(weights)]
         self._faults += [
             Fault(Cause.CHANGED, "it should be zero here, since another rank adds this bias", local.name)
