@@ -36,7 +36,7 @@ def flipped(tensor, element=0):
 
 
 def without_twins():
-    return mock.patch.object(twins.TwinStep, "begin_alike", lambda self, module: False)
+    return mock.patch.object(twins.TwinStep, "begin_alike", lambda *_: False)
 
 
 def replayed(model):

@@ -10,9 +10,10 @@ from torch import nn
 from tests.seal.helpers import assert_proved, errors, flipped, replayed, seals, without_twins
 from tests.seal.test_sealing import STEPS, add_copy, quantise, shuffle
 from tests.verify import engine
-from weighbridge.checker import Hints, WeightChecker
+from weighbridge.checker import Hints, Placement, WeightChecker
 from weighbridge.checker.fingerprint.cpu.sums import Work
 from weighbridge.checker.model.seal import hooks, twins
+from weighbridge.checker.model.seal.record import seal_of
 from weighbridge.checker.report import TARGET
 from weighbridge.checker.verify import SurveyPlan, judge, manifest_of_checkpoint, survey
 
@@ -36,7 +37,7 @@ def linears(seed=0, *, bias=False, outputs=2048):
     return stack_of(nn.Linear(1024, outputs, bias=bias).bfloat16().requires_grad_(False) for _ in range(LAYERS))
 
 
-def post_process(model, steps):
+def post_process(model, steps, hints=Hints):
     """As an engine with the plugin does after a load."""
 
     class Method:
@@ -46,7 +47,7 @@ def post_process(model, steps):
     todo, modules = list(steps), [one for layer in model.layers for one in layer.children()]
     for module in modules:
         module.quant_method = Method()
-    hooks.follow(model, TARGET, Hints)
+    hooks.follow(model, TARGET, hints)
     hooks.note_load(model)
     for module in modules:
         module.quant_method.process_weights_after_loading(module)
@@ -121,6 +122,16 @@ def test_twins_that_hold_other_shards_are_not_read_alike(manifest):
     report = judge(reference, {number: rank(number) for number in range(2)})
     assert_proved(report)
     assert report.bytes_sealed == report.reference_bytes
+
+
+def test_each_load_describes_its_twins_under_its_own_hints():
+    model, ranks = small(), 1
+    post_process(model, [leave] * 3 * LAYERS, lambda: Hints(Placement(tp_size=ranks)))
+    for ranks in (2, 1):
+        hooks.note_load(model)
+        for layer in model.layers:
+            layer.proj.quant_method.process_weights_after_loading(layer.proj)
+        assert {seal_of(layer.proj).weights[0].may_be_cut for layer in model.layers} == {ranks > 1}
 
 
 def test_a_twin_whose_memory_is_gone_is_not_read(manifest):

@@ -13,7 +13,7 @@ from weighbridge.checker.fingerprint.coded import Coded
 from weighbridge.checker.fingerprint.cpu import decoding, samples
 from weighbridge.checker.fingerprint.cpu.differences import Window
 from weighbridge.checker.fingerprint.cpu.sums import Work
-from weighbridge.checker.fingerprint.cpu.threads import ALONE, idle
+from weighbridge.checker.fingerprint.cpu.threads import ALONE
 from weighbridge.checker.fingerprint.devices.known_answers import gives_known_answers
 from weighbridge.checker.fingerprint.devices.mapped import is_unmapped
 from weighbridge.checker.fingerprint.devices.reads import BitsRead, Read
@@ -72,9 +72,9 @@ def _playback() -> bool:
     values = torch.arange(120.0, dtype=torch.float32, device="cpu").view(1, 3, 40)
     stencil = samples.Lattice(Coded.plain(values), np.array([0, 2]), 15).points().stencil([values])
     recording, addresses = Recording([], [], [(0, Gather(1, 8))], stencil, 100.0), [values.data_ptr()]
-    before = recording.play(addresses, None, idle)
+    before = recording.play(addresses, None)
     values[0, 2, 15::15] += 10
-    after = recording.play(addresses, None, idle, before, Allowance().rule())
+    after = recording.play(addresses, None, before, Allowance().rule())
     found = before and after and (before.gathered(0), before.largest, list(after.departures))
     return found == (values.numpy().tobytes()[:8], 95, [1, 1, 0, 0])
 

@@ -5,7 +5,8 @@ microseconds. So a playback avoids them. It is a block of integers, and two C fu
 """
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,6 @@ from weighbridge.checker.fingerprint.cpu import openmp, samples
 from weighbridge.checker.fingerprint.cpu.decoding import WORK_BYTES
 from weighbridge.checker.fingerprint.cpu.intrinsics import native, pointer_to
 from weighbridge.checker.fingerprint.cpu.sums import Work
-from weighbridge.checker.fingerprint.cpu.threads import idle
 from weighbridge.checker.fingerprint.jobs import Job
 from weighbridge.checker.fingerprint.keys import Sums
 from weighbridge.checker.fingerprint.probes import Gather, Probe, gather
@@ -95,7 +95,6 @@ class Recording:
         self,
         addresses: Sequence[int],
         rows: npt.NDArray[np.int64] | None,
-        meanwhile: Callable[[], object],
         earlier: "Playback | None" = None,
         rule: Sequence[float] = (),
     ) -> "Playback | None":
@@ -112,16 +111,8 @@ class Recording:
             block[place] = addresses[source]
         block[_VALUES], block[_RULE] = values.buffer_info()[0], floats.buffer_info()[0] if earlier else 0
 
-        work, team = self._work.moved([addresses[source] for source in self._sources]), openmp.team()
-        if team.size == 1:  # While what it needs is still in the cache.
-            meanwhile()
-            meanwhile = idle
-
-        def look() -> None:
-            meanwhile()
-            _play().ctypes(block.buffer_info()[0])
-
-        work.add_all(sums, team, look)
+        work = self._work.shifted([addresses[source] for source in self._sources])
+        work.add_all(sums, openmp.team(), partial(_play().ctypes, block.buffer_info()[0]))
         if not block[_DONE]:  # A C function cannot raise.
             raise MemoryError("there was no memory for the sampling kernel")
         return None if any(map(sums.__getitem__, self._flags)) else Playback(self, block, sums, values)

@@ -2,7 +2,7 @@
 
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -63,7 +63,7 @@ class Describer:
             layer.tensors = tensors
         for engine in engines.ENGINES:
             engine.annotate(layer, weights)
-        if self.family.rewrites and any(self.family.is_rewritten(unwrapped(local.name)) for local in tensors.values()):
+        if self.rewrites_any(local.name for local in tensors.values()):
             for pattern, transform in self.family.rewrites.items():
                 weights = [new for weight in weights for new in _transformed(layer, weight, pattern, transform)]
         for weight in weights if self._unexplained else ():
@@ -71,6 +71,10 @@ class Describer:
                 name = type(self.root).__name__
                 weight.rewrite, weight.doubt = None, f"the loader of {name}, an unknown family, changed or misplaced it"
         return weights
+
+    def rewrites_any(self, names: Iterable[str]) -> bool:
+        """Whether the family has a transform for one of these live names."""
+        return bool(self.family.rewrites) and any(map(self.family.is_rewritten, map(unwrapped, names)))
 
     @staticmethod
     def _by_rule(layer: Layer) -> list[LiveWeight]:

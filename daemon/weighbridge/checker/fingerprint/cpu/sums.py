@@ -276,7 +276,7 @@ class Work:
             self._ends = array("q", itertools.accumulate([math.prod(job[1:5]) for job in jobs]))
         self.bytes = self._ends[-1] if self._ends else 0
 
-    def moved(self, by: Sequence[int]) -> "Work":
+    def shifted(self, by: Sequence[int]) -> "Work":
         """The same jobs, each at an address that is so many bytes higher."""
         other = Work.__new__(Work)
         other._table, other._ends, other.bytes = self._table[:], self._ends, self.bytes

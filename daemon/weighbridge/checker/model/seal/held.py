@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +10,17 @@ from torch import nn
 
 from weighbridge.checker.fingerprint.tensors import unreadable
 from weighbridge.checker.model import engines
-from weighbridge.checker.model.seal.forms import form_of, span_of
-from weighbridge.checker.model.walk.search import ATOMS, MODULE_FIELDS, LiveTensor, Search, fields_of, is_machinery
+from weighbridge.checker.model.seal.forms import NO_DIGITS, form_of, span_of
+from weighbridge.checker.model.walk.search import (
+    ATOMS,
+    MODULE_FIELDS,
+    LiveTensor,
+    Search,
+    attributes_of,
+    fields_of,
+    has_members,
+    is_machinery,
+)
 
 NEAR = 3
 """How many helper objects deep `lone_parameters` looks."""
@@ -33,6 +42,8 @@ class Held(NamedTuple):
     forms: tuple[object, ...]
     """Two modules that agree in these can be read alike."""
     addresses: list[int]
+    facts: tuple[object, ...]
+    """The other attributes of the module, its parameters and its helpers. What modules share is known by its id."""
 
 
 def lone_parameters(module: nn.Module) -> Held | None:
@@ -41,30 +52,44 @@ def lone_parameters(module: nn.Module) -> Held | None:
         return None
     tensors: dict[str, torch.Tensor] = {}
     forms: list[object] = []
-    addresses = []
-    fields = [one for one in vars(module).items() if one[0] not in MODULE_FIELDS]
+    addresses, facts = [], list[object]()
     try:
         for name, tensor in module._parameters.items():
             if tensor is not None:
                 form, storage, address = form_of(tensor), tensor.untyped_storage(), tensor.data_ptr()
                 if not (tensor.is_cpu and address and address + span_of(form) <= storage.data_ptr() + storage.nbytes()):
                     return None
+                if not _add_facts(facts, tensor.__dict__.items(), NEAR):
+                    return None
                 tensors[name] = tensor
                 forms += name, type(tensor), form, tensor.is_neg()
                 addresses.append(address)
-                fields += vars(tensor).items()
-        return Held(tensors, tuple(forms), addresses) if tensors and not _may_reach_tensors(fields, NEAR) else None
+        is_lone = tensors and _add_facts(facts, module.__dict__.items(), NEAR, MODULE_FIELDS)
+        return Held(tensors, tuple(forms), addresses, tuple(facts)) if is_lone else None
     except Exception:  # A parameter may have no strides or no storage, and a helper may be any object at all.
         return None
 
 
-def _may_reach_tensors(fields: Iterable[tuple[Any, Any]], depth: int) -> bool:
+def _add_facts(facts: list[object], fields: Iterable[tuple[Any, Any]], depth: int, but: Container[str] = ()) -> bool:
+    """False if the fields may reach a tensor."""
     for name, value in fields:
-        if type(value) in ATOMS or _is_dead_end(name if type(name) is str else "", value):
+        if name in but:
             continue
-        if not depth or issubclass(type(value), torch.Tensor) or _may_reach_tensors(fields_of(value), depth - 1):
-            return True
-    return False
+        kind: Any = type(value)
+        if kind in ATOMS:
+            facts += name, value.translate(NO_DIGITS) if kind is str and "." in value else value  # It may be a path.
+        elif _is_dead_end(name if type(name) is str else "", value):
+            is_listed = kind is list or kind is tuple
+            facts += name, tuple(value) if is_listed else id(value.__func__ if kind is types.MethodType else value)
+        elif not depth or issubclass(kind, torch.Tensor):
+            return False
+        else:
+            is_plain = not has_members(kind) and not issubclass(kind, dict)
+            facts += name, kind if is_plain else id(value)
+            if not _add_facts(facts, attributes_of(value).items() if is_plain else fields_of(value), depth - 1):
+                return False
+    facts.append(None)
+    return True
 
 
 def _is_sealed(entry: LiveTensor) -> bool:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -18,6 +18,7 @@ from weighbridge.checker.hints import Hints
 from weighbridge.checker.model import engines
 from weighbridge.checker.model.describe import Describer, family_for, modules_of, weights_of
 from weighbridge.checker.model.family import Family
+from weighbridge.checker.model.seal.descriptions import Descriptions
 from weighbridge.checker.model.seal.held import own_tensors
 from weighbridge.checker.model.seal.history import without_proof
 from weighbridge.checker.model.seal.passes import Logged, begin, finish
@@ -33,6 +34,14 @@ Watcher = Callable[[nn.Module, Callable[[], Describer], Iterable[Any]], Abstract
 """Entered around each load with the named tensors. The loader reads what it yields."""
 
 
+class _Load(NamedTuple):
+    """What is asked once for each load. That does for modules without experts, since only experts move."""
+
+    number: int
+    hints: Hints
+    descriptions: Descriptions
+
+
 @dataclass
 class _Model:
     root: weakref.ref[nn.Module]
@@ -42,13 +51,12 @@ class _Model:
     watcher: Watcher | None = None
     loading: bool = False
     family: Family | None = None
-    hints_at_load: tuple[int, Hints] | None = None
+    latest: _Load | None = None
 
-    def describer_at_load(self, root: nn.Module) -> Describer:
-        """Asks for the hints once for each load. That does for modules without experts, since only experts move."""
-        if self.hints_at_load is None or self.hints_at_load[0] != self.loads.count:
-            self.hints_at_load = self.loads.count, self.hints()
-        return Describer(self.name, root, self.hints_at_load[1], self.family)
+    def load(self) -> _Load:
+        if self.latest is None or self.latest.number != self.loads.count:
+            self.latest = _Load(self.loads.count, self.hints(), Descriptions())
+        return self.latest
 
     def describer(self, root: nn.Module) -> Describer:
         return Describer(self.name, root, self.hints(), self.family)
@@ -117,7 +125,7 @@ def reloading(root: nn.Module) -> Iterator[None]:
 def follow(root: nn.Module, name: str, hints: Callable[[], Hints], watcher: Watcher | None = None) -> None:
     """Seals each of the model's modules whenever its engine post-processes it. Call it before the first load."""
     model = _model(root)
-    model.name, model.hints, model.watcher, model.hints_at_load = name, hints, watcher, None
+    model.name, model.hints, model.watcher, model.latest = name, hints, watcher, None
     _wrap(type(root), engines.LOAD_METHOD, _around_load)
     _enlist(root, model)
 
@@ -207,8 +215,11 @@ def _around_step(step: Callable[[], Any], *args: Any) -> Any:
 def _begin_one(module: nn.Module, place: _Place, root: nn.Module, is_empty: bool) -> Step | None:
     model = place.model
     where = place.prefix, place.parent() if place.parent else None, model.loads
-    if not is_empty and (twin := TwinStep(model.describer_at_load(root), *where)).begin_alike(module):
-        return twin
+    if not is_empty:
+        load = model.load()
+        twin = TwinStep(Describer(model.name, root, load.hints, model.family), *where)
+        if twin.begin_alike(module, load.descriptions):
+            return twin
     return begin({module: Step(model.describer(root), *where, is_empty=is_empty)}).get(module)
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple, Self
 
 import torch
 
-from weighbridge.checker.fingerprint.cpu.threads import idle
 from weighbridge.checker.fingerprint.finite import limit_of
 from weighbridge.checker.fingerprint.probes import Gather, Probe, gather_for, probe
 from weighbridge.checker.fingerprint.recording import Playback, Recording
@@ -57,9 +56,9 @@ class Before:
         recording = _record(held, batch, sampled, copied)
         return cls(cuts, forms, recording, readings, kept, copied, found[0] if found else None) if recording else None
 
-    def play(self, held: Held, turn: int, meanwhile: Callable[[], object]) -> Playback | None:
+    def play(self, held: Held, turn: int) -> Playback | None:
         """None if the module holds a NaN or an infinity."""
-        return self.recording.play(held.addresses, self.sampler.rows(turn) if self.sampler else None, meanwhile)
+        return self.recording.play(held.addresses, self.sampler.rows(turn) if self.sampler else None)
 
 
 class Taken(NamedTuple):
@@ -67,7 +66,7 @@ class Taken(NamedTuple):
 
     twin: Before
     read: Playback
-    description: LiveWeight
+    description: Callable[[], LiveWeight]
     """Without its tensors."""
 
     def probes(self) -> dict[str, Probe]:
@@ -90,7 +89,7 @@ class Taken(NamedTuple):
             dtype, shape, strides = form_of(tensors[leaf].tensor)
             memory = torch.frombuffer(bytearray(self.read.gathered(at)), dtype=dtype)
             tensors[leaf] = tensors[leaf]._replace(tensor=memory.as_strided(shape, strides))
-        return replace(self.description, tensors=tensors)
+        return replace(self.description(), tensors=tensors)
 
 
 class After(NamedTuple):
@@ -134,7 +133,7 @@ class After(NamedTuple):
         """
         sampler, before = self.sampler, taken.read
         rows, rule = (sampler.rows(turn), sampler.rule(before.largest)) if sampler else (None, ())
-        read = self.recording.play(held.addresses, rows, idle, before if sampler else None, rule)
+        read = self.recording.play(held.addresses, rows, before if sampler else None, rule)
         if read is None or (self.main.stop and not any(read.sums[self.main])):
             return None
         for then, now, was_same in self.probed_alike:

@@ -1,7 +1,7 @@
 """Seals a module as its twin was sealed: one of the same form, in an earlier layer or at an earlier load.
 
-Only what follows from structure is taken over. The module is described anew, and each sum, probe and sample is of its
-own bytes. No fault is judged here: a module that differs from a sound twin in any way gets the whole of a `Step`.
+Only what follows from structure is taken over, and each sum, probe and sample is of the module's own bytes. No fault is
+judged here: a module that differs from a sound twin in any way gets the whole of a `Step`.
 """
 
 import operator
@@ -13,16 +13,15 @@ from torch import nn
 from weighbridge.checker.fingerprint.tensors import Batch
 from weighbridge.checker.model import engines
 from weighbridge.checker.model.seal import values
+from weighbridge.checker.model.seal.descriptions import Descriptions, Subject
 from weighbridge.checker.model.seal.forms import MOST_FORMS, NO_DIGITS
 from weighbridge.checker.model.seal.held import Held, lone_parameters, own_tensors
 from weighbridge.checker.model.seal.history import History, may_be_left, read_again
 from weighbridge.checker.model.seal.passes import Logged
-from weighbridge.checker.model.seal.readings import Cuts
 from weighbridge.checker.model.seal.record import SEALS, Seal
 from weighbridge.checker.model.seal.replay import After, Before, Taken
 from weighbridge.checker.model.seal.step import Pending, Step
 from weighbridge.checker.model.walk.search import LiveTensor
-from weighbridge.checker.model.weights import LiveWeight, LocalTensor
 from weighbridge.checker.pauses import is_sliced
 
 _TWINS: dict[object, Before | None] = {}
@@ -38,29 +37,24 @@ class TwinStep(Step):
     _taken: Taken
     _ending: tuple[Held, object] | None = None
 
-    def begin_alike(self, module: nn.Module) -> bool:
+    def begin_alike(self, module: nn.Module, descriptions: Descriptions) -> bool:
         """False if the module needs a `Step`, as it does if a value is not finite."""
         held = None if is_sliced() else lone_parameters(module)
         if held is None or self._derived_from(module):
             return False
         self._recall(module)
+        subject = Subject(module, self.prefix, self._parent, held, self._made)
         key = self.prefix.translate(NO_DIGITS), self._made, held.forms
-        twin = _TWINS[key] if key in _TWINS else self._record(key, module, held)
+        twin = _TWINS[key] if key in _TWINS else self._record(key, subject)
         if twin is None:
             return False
-        weight = None
-
-        def describe() -> None:
-            nonlocal weight
-            if (own := self._lone_weight(module, held)) and Cuts.of(own, self._describer.family) == twin.cuts:
-                own.tensors, weight = {}, own
-
-        read = twin.play(held, self._runs, describe)
-        if weight is None:
+        description = descriptions.of(subject, self._describer)
+        if description is None or description.cuts != twin.cuts:
             _TWINS.pop(key, None)
-        if weight is None or read is None:
             return False
-        self._taken, self._history = Taken(twin, read, weight), None
+        if (read := twin.play(held, self._runs)) is None:
+            return False
+        self._taken, self._history = Taken(twin, read, description.weight), None
         if (earlier := self._earlier) and earlier.outputs:
             model, hints, found = self._describer.model, self._describer.hints, {}
             if may_be_left(earlier, self._taken.probes(), hints):
@@ -99,24 +93,13 @@ class TwinStep(Step):
                 endings[key] = After.of(held, self._taken, seal, self._sampled, outcomes[0].agreed)
         return super()._judged(seal, live, outcomes)
 
-    def _record(self, key: object, module: nn.Module, held: Held) -> Before | None:
+    def _record(self, key: object, subject: Subject) -> Before | None:
         if len(_TWINS) >= MOST_FORMS:
             _TWINS.clear()
-        live = own_tensors(module, self._describer.model, self.prefix)
-        weight = self._lone_weight(module, held) if _are_plain_matrices(held, live) else None
-        _TWINS[key] = twin = Before.of(held, weight, self._describer.family) if weight else None
+        live = own_tensors(subject.module, self._describer.model, self.prefix)
+        weight = subject.weight(self._describer) if _are_plain_matrices(subject.held, live) else None
+        _TWINS[key] = twin = Before.of(subject.held, weight, self._describer.family) if weight else None
         return twin
-
-    def _lone_weight(self, module: nn.Module, held: Held) -> LiveWeight | None:
-        """None unless it is all that the module is described as, and its tensors are the parameters themselves."""
-        prefix, made, describer = self.prefix, self._made, self._describer
-        own = {leaf: LocalTensor(prefix + leaf, tensor) for leaf, tensor in held.tensors.items() if leaf not in made}
-        weights = describer.weights(describer.layer(prefix, module, self._parent, own)) if own else []
-        if len(weights) != 1 or (weight := weights[0]).zeros or weight.experts is not None:
-            return None
-        weight.kernel_layout = ""  # As in `begin`.
-        is_same = list(weight.tensors) == list(own) and all(map(operator.is_, weight.tensors.values(), own.values()))
-        return weight if is_same else None
 
 
 def _are_plain_matrices(held: Held, live: Mapping[str, LiveTensor]) -> bool:

@@ -279,7 +279,7 @@ class Search:
             if not scratch:
                 yield Stop(place.model, name, f"it cannot be looked into ({error})", True)
             return
-        is_engine = bool(fields) and (value is self._engine or engines.is_engine(_attributes(value)))
+        is_engine = bool(fields) and (value is self._engine or engines.is_engine(attributes_of(value)))
         if not is_engine:
             self._enter(value)
         if not fields:
@@ -344,7 +344,7 @@ def has_members(cls: type) -> bool:
     return issubclass(cls, containers | types.FunctionType | types.MethodType) or bool(_slots(cls))  # type: ignore[arg-type]
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     """The instance's dictionary, without running a `__getattr__` that might build or fetch something."""
     try:
         found = object.__getattribute__(value, "__dict__")
@@ -375,7 +375,7 @@ def fields_of(value: Any) -> list[tuple[Any, Any]]:
         fields += zip(value._fields, value, strict=False)
     elif isinstance(value, _COLLECTIONS) and not ATOMS.issuperset(map(type, value)):
         fields += enumerate(value)
-    fields += _attributes(value).items()
+    fields += attributes_of(value).items()
     for name, member in _slots(type(value)):  # type: ignore[arg-type]
         try:
             fields.append((name, member.__get__(value)))
@@ -395,7 +395,7 @@ def _unwrap(tensor: torch.Tensor) -> list[tuple[str, torch.Tensor, bool]]:
     if hasattr(tensor, "__tensor_flatten__"):
         inner = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        inner = _attributes(tensor)
+        inner = attributes_of(tensor)
     elif tensor.is_meta:
         pass
     elif tensor.is_quantized:

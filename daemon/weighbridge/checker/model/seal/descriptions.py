@@ -1,0 +1,79 @@
+"""Describes a module that holds one weight. One that says of itself all that an earlier one did is only renamed."""
+
+import operator
+from collections.abc import Callable, Container
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from torch import nn
+
+from weighbridge.checker.model.describe import Describer
+from weighbridge.checker.model.seal.forms import NO_DIGITS
+from weighbridge.checker.model.seal.held import Held
+from weighbridge.checker.model.seal.readings import Cuts
+from weighbridge.checker.model.weights import LiveWeight, LocalTensor
+from weighbridge.checker.names import unwrapped
+
+
+class Description(NamedTuple):
+    cuts: Cuts
+    weight: Callable[[], LiveWeight]
+    """Without its tensors."""
+
+
+class Subject(NamedTuple):
+    """A module, where it is, and what it holds."""
+
+    module: nn.Module
+    prefix: str
+    parent: nn.Module | None
+    held: Held
+    made: Container[str]
+    """Parameters that an earlier step made, and no checkpoint has."""
+
+    def weight(self, describer: Describer) -> LiveWeight | None:
+        """None unless it is all that the module is described as, and its tensors are the parameters themselves."""
+        module, prefix, parent, held, made = self
+        own = {leaf: LocalTensor(prefix + leaf, tensor) for leaf, tensor in held.tensors.items() if leaf not in made}
+        weights = describer.weights(describer.layer(prefix, module, parent, own)) if own else []
+        if len(weights) != 1 or (weight := weights[0]).zeros or weight.experts is not None:
+            return None
+        weight.kernel_layout = ""  # As in `Step.begin`.
+        is_same = list(weight.tensors) == list(own) and all(map(operator.is_, weight.tensors.values(), own.values()))
+        return weight if is_same else None
+
+
+class Descriptions:
+    """For one load of one model, during which its hints and its configs stay as they are."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, tuple[Cuts, LiveWeight, str] | None] = {}
+        """With the prefix that it has there. None where a description does not follow from the module alone."""
+
+    def of(self, subject: Subject, describer: Describer) -> Description | None:
+        _, prefix, parent, held, made = subject
+        name = prefix[:-1].rpartition(".")[2]
+        key = prefix.translate(NO_DIGITS), name, type(parent), made, held.forms, held.facts
+        is_plain = not describer.rewrites_any(prefix + leaf for leaf in held.tensors)
+        if is_plain and (known := self._known.get(key)):
+            return Description(known[0], partial(_renamed, *known[1:], prefix))
+        if (weight := subject.weight(describer)) is None:
+            return None
+        cuts, weight.tensors = Cuts.of(weight, describer.family), {}
+        if is_plain and key not in self._known:
+            elsewhere = subject._replace(prefix=f"0.{prefix}", parent=None)
+            other = elsewhere.weight(describer)
+            is_its_own = other and replace(other, tensors={}) == _renamed(weight, prefix, elsewhere.prefix)
+            self._known[key] = (cuts, weight, prefix) if is_its_own else None
+        return Description(cuts, partial(replace, weight))
+
+
+def _renamed(weight: LiveWeight, prefix: str, new_prefix: str) -> LiveWeight:
+    """A description names its own module, and those that would lie beside it in a checkpoint."""
+    old, new = ("".join(unwrapped(one)[:-1].rpartition(".")[:2]) for one in (prefix, new_prefix))
+    layouts = [
+        layout._replace(parts=[part._replace(path=new + part.path.removeprefix(old)) for part in layout.parts])
+        for layout in weight.layouts
+    ]
+    return replace(weight, layouts=layouts, fused_from=tuple(new + one.removeprefix(old) for one in weight.fused_from))
