@@ -20,6 +20,7 @@ from tests.support.pretend_gpu.process import PretendGpu
 from weighbridge.checker import Hints, WeightChecker, sealing
 from weighbridge.checker.model.seal import hooks
 from weighbridge.checker.model.seal.record import SEALS, seal_of
+from weighbridge.checker.preparation import prepare
 from weighbridge.checker.report import TARGET
 
 ROUNDS = 5
@@ -162,14 +163,13 @@ def beside_a_compare(rank, added):
         return seconds(rank.checker.compare), sum(added), later
 
 
-def loads_by_sglang(rank):
-    added, times = timed_seals(), []
-    for _ in range(ROUNDS):
-        added.clear()
-        rank.model = rank.checker = None
-        rank.load()
-        times.append(beside_a_compare(rank, added))
-    return times
+def first_load_by_sglang(rank):
+    """The kernels are loaded first. An agent loads them when it starts, with or without a seal."""
+    with torch.overrides._pop_mode_temporarily():
+        prepare(torch.device("cpu"))
+    added = timed_seals()
+    rank.load()
+    return beside_a_compare(rank, added)
 
 
 def updates_by_sglang(rank):
@@ -204,9 +204,10 @@ def measure_sglang(table):
         ):
             with tempfile.TemporaryDirectory() as folder:
                 checkpoints.make(case, folder, **dict(zip(names, sizes, strict=True)), **others)
-                loads, updates = (gpu.run(job, folder)[0] for job in (loads_by_sglang, updates_by_sglang))
-            print(f"  {name}; the process's first load takes {loads[0][1] * 1e3:.0f} ms")
-            for what, times in (("a load", loads), ("an update", updates)):
+                loads = [gpu.run(first_load_by_sglang, folder)[0] for _ in range(ROUNDS)]
+                (updates,) = gpu.run(updates_by_sglang, folder)
+            print(f"  {name}")
+            for what, times in (("a process's first load", loads), ("an update", updates)):
                 later = min(one[2] for one in times) * 1e3
                 add_row(
                     table, f"    {what}, which leaves {later:.0f} ms to the first check", [one[:2] for one in times]
