@@ -14,6 +14,7 @@ from tests.support.daemon import Daemon
 from weighbridge.server.store import schema
 from weighbridge.server.store.database import Database
 from weighbridge.v1.checker_pb2 import ListHistoryResponse
+from weighbridge.v1.fleet_pb2 import Incident
 
 SAMPLES = sorted((Path(__file__).parents[1] / "server/samples").glob("store-*-*.sql"))
 
@@ -28,6 +29,17 @@ def write_store(sample, folder):
 def dump(path):
     with closing(sqlite3.connect(path)) as db:
         return db.execute("PRAGMA user_version").fetchone()[0], set(db.iterdump())
+
+
+def unasked(rows):
+    """Without `requests_missing`: a daemon asks at once for an open incident's requests, and nobody answers."""
+
+    def cleared(found):
+        incident = Incident.FromString(bytes.fromhex(found[2]))
+        incident.ClearField("requests_missing")
+        return found[1] + incident.SerializeToString().hex()
+
+    return {re.sub(r"""^(INSERT INTO "incidents" VALUES\(\d+,'\w+',1,X')(\w+)""", cleared, row) for row in rows}
 
 
 def test_each_version_has_a_sample():
@@ -55,11 +67,7 @@ def test_a_store_opens_whole_and_its_failing_engine_still_fails(sample, allowed,
     told = ListHistoryResponse.FromString(sample.with_suffix(".binpb").read_bytes()).records
     with Daemon(allowed, "--state-dir", path.parent, "--no-hub") as daemon, Api(daemon.address) as api:
         version, after = dump(path)
-        # The daemon asks at once for the requests of an incident that is open, and stores that nobody answered.
-        lost = {
-            row for row in before - after if not re.match(r"""INSERT INTO "incidents" VALUES\(\d+,'wrong',1,""", row)
-        }
-        assert (version, lost) == (schema.VERSION, set())
+        assert (version, unasked(before) - unasked(after)) == (schema.VERSION, set())
         for record in told:
             rank = 0 if record.document else None
             assert api.ListHistory(id=record.id, document_of_rank=rank).records[0] == record
