@@ -1,7 +1,7 @@
 """Describes a module that holds one weight. One that says of itself all that an earlier one did is only renamed."""
 
 import operator
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Subject(NamedTuple):
     prefix: str
     parent: nn.Module | None
     held: Held
-    made: Container[str]
+    made: frozenset[str]
     """Parameters that an earlier step made, and no checkpoint has."""
 
     def weight(self, describer: Describer) -> LiveWeight | None:
