@@ -91,9 +91,14 @@ def around_each(model, step):
     modules = list(dict(matrices(model)))
     for module in modules:
         module.quant_method = Method()
-    hooks.follow(model, TARGET, Hints)
-    hooks.note_load(model)
-    return seconds(lambda: [one.quant_method.process_weights_after_loading(one) for one in modules]) - sum(own)
+
+    def load():
+        hooks.follow(model, TARGET, Hints)
+        hooks.note_load(model)
+        for one in modules:
+            one.quant_method.process_weights_after_loading(one)
+
+    return seconds(load) - sum(own)
 
 
 def kept_bytes(model):
@@ -134,9 +139,9 @@ def measure(table, name, model, step):
 
 
 def timed_seals(loaded=None):
-    """Returns a list that gains the seconds that the plugin's seals add. Only SGLang sees the pretence.
+    """Returns a list that gains the seconds that the plugin's seals add, with their search for modules.
 
-    `loaded` gains each module's parameters as they first went into the step.
+    Only SGLang sees the pretence. `loaded` gains each module's parameters as they first went into the step.
     """
     around, added = hooks._around_step, []
 
@@ -151,7 +156,11 @@ def timed_seals(loaded=None):
                 loaded[module] = [(name, one, one.data.clone(), dict(vars(one))) for name, one in held]
             added.append(seconds(lambda: around(lambda: added.append(-seconds(pretended)), method, module)))
 
+    def counted(function):
+        return lambda *args: added.append(seconds(lambda: function(*args)))
+
     hooks._around_step = timed
+    hooks._enlist, hooks._settle_provisional = counted(hooks._enlist), counted(hooks._settle_provisional)
     return added
 
 

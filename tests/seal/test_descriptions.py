@@ -113,3 +113,10 @@ OTHERS = {
 def test_one_that_differs_is_described_by_itself(name):
     first, second = OTHERS[name]()
     assert second.prefix[:-1] in described_in_turn([first, second])
+
+
+def test_a_block_size_is_taken_over_only_from_a_module_that_says_the_same():
+    other = SimpleNamespace(weight_block_size=[2, 8])
+    subjects = fused(0), fused(1, weight_block_size=[8, 2]), fused(2, quant_method=Method(quant_config=other)), fused(3)
+    descriptions = Descriptions()
+    assert [descriptions.block_size(one.module, one.held) for one in subjects] == [(4, 4), (8, 2), (2, 8), (4, 4)]

@@ -1,5 +1,6 @@
 """A seal covers a module's tensors wherever its helpers keep them. One that it missed could change unseen."""
 
+import operator
 from collections import deque
 
 import pytest
@@ -79,6 +80,18 @@ def test_configs_and_communicators_are_left_out(own):
     assert {entry.name for entry in found.values()} == {"layer.weight", *(f"layer.{name}" for name in own)}
     assert found["weight"].tensor is module.weight
     assert (lone_parameters(module) is None) == bool(own)
+
+
+def test_lone_parameters_are_sealed_as_a_search_would_find_them():
+    module = engine.module({"weight": torch.ones(2, 2), "bias": torch.ones(2), "workspace": torch.zeros(4)})
+    found, searched = (
+        lone_parameters(module).own_tensors(module, TARGET, "layer."),
+        own_tensors(module, TARGET, "layer."),
+    )
+    assert list(found) == list(searched) == ["weight", "bias"]
+    facts = operator.attrgetter("model", "name", "kind", "module")
+    for name, entry in searched.items():
+        assert facts(found[name]) == facts(entry) and found[name].tensor is entry.tensor
 
 
 def test_a_helper_that_cannot_be_looked_into_does_not_stop_the_seal():

@@ -406,8 +406,27 @@ def test_nothing_is_read_for_a_step_that_only_returns(manifest, monkeypatch):
         module.quant_method.process_weights_after_loading(module)
     size = sum(one.nbytes for one in modules[3].parameters())
     assert sum(read) == 2 * size
+    assert [seal_of(module) is not None for module in modules] == [False, False, False, True]
     report = WeightChecker(model).verify(reference)
     assert_proved(report)
     assert report.bytes_sealed == size
     with flipped(modules[0].weight):
         assert errors(WeightChecker(model).verify(reference)) == {("layers.0.proj.weight", "changed")}
+
+
+def test_an_update_is_not_post_processed_by_a_step_that_has_become_empty(manifest):
+    class Empty:
+        def process_weights_after_loading(self, module):
+            pass
+
+    model, new = linears(), linears(1)
+    post_process(model, [shuffle] * LAYERS)
+    module = model.layers[2].proj
+    module.quant_method = Empty()
+    hooks.follow(model, TARGET, Hints)
+    hooks.note_load(model)
+    module.weight.copy_(new.layers[2].proj.weight)
+    module.quant_method.process_weights_after_loading(module)
+    reference = linears()
+    reference.layers[2] = new.layers[2]
+    assert errors(WeightChecker(model).verify(manifest(reference))) == {("layers.2.proj.weight", "not_post_processed")}

@@ -58,7 +58,10 @@ def follows_its_family(root: Any) -> bool:
 
 def post_processor(module: nn.Module) -> Any:
     """The object whose POST_PROCESS_METHOD the engine calls with the module, if there is one."""
-    return next((found for engine in ENGINES if (found := engine.post_processor(module)) is not None), None)
+    for engine in ENGINES:
+        if (found := engine.post_processor(module)) is not None:
+            return found
+    return None
 
 
 def loads_buffers(root: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from weighbridge.checker.model import engines
 from weighbridge.checker.model.describe import Describer
 from weighbridge.checker.model.seal.forms import NO_DIGITS
 from weighbridge.checker.model.seal.held import Held
@@ -32,11 +33,14 @@ class Subject(NamedTuple):
     made: frozenset[str]
     """Parameters that an earlier step made, and no checkpoint has."""
 
+    def tensors(self) -> dict[str, LocalTensor]:
+        held = self.held.tensors.items()
+        return {leaf: LocalTensor(self.prefix + leaf, tensor) for leaf, tensor in held if leaf not in self.made}
+
     def weight(self, describer: Describer) -> LiveWeight | None:
         """None unless it is all that the module is described as, and its tensors are the parameters themselves."""
-        module, prefix, parent, held, made = self
-        own = {leaf: LocalTensor(prefix + leaf, tensor) for leaf, tensor in held.tensors.items() if leaf not in made}
-        weights = describer.weights(describer.layer(prefix, module, parent, own)) if own else []
+        own = self.tensors()
+        weights = describer.weights(describer.layer(self.prefix, self.module, self.parent, own)) if own else []
         if len(weights) != 1 or (weight := weights[0]).zeros or weight.experts is not None:
             return None
         weight.kernel_layout = ""  # As in `Step.begin`.
@@ -50,6 +54,14 @@ class Descriptions:
     def __init__(self) -> None:
         self._known: dict[object, tuple[Cuts, LiveWeight, str] | None] = {}
         """With the prefix that it has there. None where a description does not follow from the module alone."""
+        self._blocks: dict[object, tuple[int, int] | None] = {}
+
+    def block_size(self, module: nn.Module, held: Held) -> tuple[int, int] | None:
+        """All that is asked of a module after the step."""
+        try:
+            return self._blocks[held.facts]
+        except KeyError:
+            return self._blocks.setdefault(held.facts, engines.metadata(module, "weight").block_size)
 
     def of(self, subject: Subject, describer: Describer) -> Description | None:
         _, prefix, parent, held, made = subject

@@ -62,8 +62,7 @@ class _Model:
         return Describer(self.name, root, self.hints(), self.family)
 
 
-@dataclass(frozen=True)
-class _Place:
+class _Place(NamedTuple):
     model: _Model
     prefix: str
     parent: weakref.ref[nn.Module] | None
@@ -72,8 +71,6 @@ class _Place:
 _MODELS: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
 _PLACES: weakref.WeakKeyDictionary[nn.Module, _Place] = weakref.WeakKeyDictionary()
 _WRAPPERS: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
-_EMPTY: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
-"""The wrappers of functions that only return, as SGLang's step for an embedding does."""
 _ONLY_RETURN = {"RESUME", "NOP", "LOAD_CONST", "RETURN_VALUE", "RETURN_CONST"}
 _open = threading.local()
 
@@ -136,12 +133,21 @@ def _model(root: nn.Module) -> _Model:
 
 def _enlist(root: nn.Module, model: _Model) -> None:
     places: dict[nn.Module, _Place] = {}
+    methods: dict[type, None] = {}
     for prefix, module, parent in modules_of(root):
         if module not in places and (method := engines.post_processor(module)) is not None:
             places[module] = _Place(model, prefix, None if parent is None else weakref.ref(parent))
-            _wrap(type(method), engines.POST_PROCESS_METHOD, _around_step)
+            methods[type(method)] = None
+    for cls in methods:
+        if not _only_returns(getattr(cls, engines.POST_PROCESS_METHOD, None)):
+            _wrap(cls, engines.POST_PROCESS_METHOD, _around_step)
     _PLACES.update(places)
     model.family = family_for(root)
+
+
+def _only_returns(step: object) -> bool:
+    """As SGLang's step for an embedding does. It leaves nothing to seal."""
+    return inspect.isfunction(step) and _ONLY_RETURN.issuperset(map(dis.opname.__getitem__, step.__code__.co_code[::2]))
 
 
 def _wrap(cls: type, name: str, around: Callable[..., Any]) -> None:
@@ -155,8 +161,6 @@ def _wrap(cls: type, name: str, around: Callable[..., Any]) -> None:
         return around(functools.partial(original, *args, **kwargs), *args, *kwargs.values())
 
     _WRAPPERS.add(wrapper)
-    if inspect.isfunction(original) and _ONLY_RETURN.issuperset(one.opname for one in dis.get_instructions(original)):
-        _EMPTY.add(wrapper)
     setattr(cls, name, wrapper)
 
 
@@ -164,7 +168,7 @@ def _around_load(load: functools.partial[Any], root: nn.Module, *given: Any) -> 
     model = _MODELS.get(root)
     if model is None:
         return load()
-    if not model.loads.count:
+    if SEALS and not model.loads.count:
         _settle_provisional(root, model)
     model.loads.count += 1
     nested, model.loading = model.loading, True  # A loader may call that of its base class.
@@ -199,7 +203,7 @@ def _around_step(step: Callable[[], Any], *args: Any) -> Any:
         return step()
     begun = None
     with Logged([place.prefix]):
-        begun = _begin_one(module, place, root, getattr(type(args[0]), engines.POST_PROCESS_METHOD, None) in _EMPTY)
+        begun = _begin_one(module, place, root)
     inside.add(module)
     try:
         result = step()
@@ -212,15 +216,13 @@ def _around_step(step: Callable[[], Any], *args: Any) -> Any:
     return result
 
 
-def _begin_one(module: nn.Module, place: _Place, root: nn.Module, is_empty: bool) -> Step | None:
-    model = place.model
+def _begin_one(module: nn.Module, place: _Place, root: nn.Module) -> Step | None:
+    model, load = place.model, place.model.load()
     where = place.prefix, place.parent() if place.parent else None, model.loads
-    if not is_empty:
-        load = model.load()
-        twin = TwinStep(Describer(model.name, root, load.hints, model.family), *where)
-        if twin.begin_alike(module, load.descriptions):
-            return twin
-    return begin({module: Step(model.describer(root), *where, is_empty=is_empty)}).get(module)
+    twin = TwinStep(Describer(model.name, root, load.hints, model.family), *where)
+    if twin.begin_alike(module, load.descriptions):
+        return twin
+    return begin({module: Step(model.describer(root), *where)}).get(module)
 
 
 def _inside() -> set[nn.Module]:

@@ -83,7 +83,7 @@ class Input:
 @functools.lru_cache(maxsize=256)
 def band_starts(first: int, count: int, joined: int) -> npt.NDArray[np.intp]:
     """Among `count` bands from number `first` on, those that begin a band `joined` times as high."""
-    return np.flatnonzero(np.diff((first + np.arange(count)) // joined, prepend=-1))
+    return np.array([0, *range(joined - first % joined, count, joined)], np.intp)
 
 
 Inputs = Mapping[InputKey, tuple[Input, ...]]

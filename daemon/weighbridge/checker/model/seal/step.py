@@ -45,12 +45,8 @@ class Step:
     _sampled: values.Sampled | None = None
     """How the last weight was sampled after the step."""
 
-    def __init__(
-        self, describer: Describer, prefix: str, parent: nn.Module | None, loads: Loads, *, is_empty: bool = False
-    ) -> None:
-        """`is_empty`: the engine's step cannot change anything, so the seal will have no use for its inputs."""
+    def __init__(self, describer: Describer, prefix: str, parent: nn.Module | None, loads: Loads) -> None:
         self._describer, self.prefix, self._parent, self._loads = describer, prefix, parent, loads
-        self._is_empty = is_empty
 
     def _recall(self, module: nn.Module) -> None:
         self._earlier = earlier = seal_of(module)
@@ -71,21 +67,18 @@ class Step:
         weights = self._describe(module, {name for name in live if name not in self._made})
         for weight in weights:
             weight.kernel_layout = ""  # Flags say what the step is going to do.
-        read = [] if self._is_empty and not self._history else weights
-        inputs = add_inputs(read, self._describer.family, batch)
+        inputs = add_inputs(weights, self._describer.family, batch)
 
         def begun() -> Step:
             self._inputs = inputs()
             return self
 
-        return Pending(partial(self._look_before, module, live, weights, bool(read)), begun)
+        return Pending(partial(self._look_before, module, live, weights), begun)
 
-    def _look_before(
-        self, module: nn.Module, live: dict[str, LiveTensor], weights: list[LiveWeight], read: bool
-    ) -> None:
+    def _look_before(self, module: nn.Module, live: dict[str, LiveTensor], weights: list[LiveWeight]) -> None:
         self._forms = {name: (entry.tensor.dtype, entry.tensor.shape) for name, entry in live.items()}
         self._probes = self._probes or probes_of(live)
-        self._samples = [values.sample(weight, self._runs) if read else None for weight in weights]
+        self._samples = [values.sample(weight, self._runs) for weight in weights]
         self._faults = [Fault(cause, detail, name) for name, cause, detail in padding_faults(weights)]
         self._faults += [
             Fault(Cause.CHANGED, "it should be zero here, since another rank adds this bias", local.name)
@@ -102,7 +95,7 @@ class Step:
 
     def finish(self, module: nn.Module, batch: Batch) -> Pending[Seal]:
         """Just after the step. `module` is the same one, or what the step put in its place."""
-        live = own_tensors(module, self._describer.model, self.prefix)
+        live = self._left_in(module)
         probes = probes_of(live)
         same = {name for name, entry in live.items() if self._looks_the_same(name, entry.tensor, probes[name])}
         touched = (self._forms.keys() | live.keys()) - same
@@ -147,6 +140,9 @@ class Step:
             return self._judged(made, live, outcomes)
 
         return Pending(look, seal)
+
+    def _left_in(self, module: nn.Module) -> dict[str, LiveTensor]:
+        return own_tensors(module, self._describer.model, self.prefix)
 
     def _judged(self, seal: Seal, live: dict[str, LiveTensor], outcomes: list[values.Outcome]) -> Seal:
         if faults := tuple(self._own_faults(seal, live, outcomes)):

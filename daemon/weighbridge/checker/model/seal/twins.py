@@ -6,14 +6,14 @@ judged here: a module that differs from a sound twin in any way gets the whole o
 
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 from torch import nn
 
 from weighbridge.checker.fingerprint.tensors import Batch
-from weighbridge.checker.model import engines
 from weighbridge.checker.model.seal import values
-from weighbridge.checker.model.seal.descriptions import Descriptions, Subject
+from weighbridge.checker.model.seal.descriptions import Description, Descriptions, Subject
 from weighbridge.checker.model.seal.forms import MOST_FORMS, NO_DIGITS
 from weighbridge.checker.model.seal.held import Held, lone_parameters, own_tensors
 from weighbridge.checker.model.seal.history import History, may_be_left, read_again
@@ -45,10 +45,11 @@ class TwinStep(Step):
         self._recall(module)
         subject = Subject(module, self.prefix, self._parent, held, self._made)
         key = self.prefix.translate(NO_DIGITS), self._made, held.forms
-        twin = _TWINS[key] if key in _TWINS else self._record(key, subject)
-        if twin is None:
+        if _TWINS.get(key, True) is None:
             return False
-        description = descriptions.of(subject, self._describer)
+        description, self._descriptions = descriptions.of(subject, self._describer), descriptions
+        if (twin := _TWINS.get(key) or self._record(key, subject, description)) is None:
+            return False
         if description is None or description.cuts != twin.cuts:
             _TWINS.pop(key, None)
             return False
@@ -68,7 +69,7 @@ class TwinStep(Step):
             return False
         taken, earlier, loads = self._taken, self._earlier, self._loads
         past = earlier and (earlier.plain, *earlier.outputs, *map(_how_read, earlier.outputs.values()))
-        self._ending = _, key = held, (held.forms, engines.metadata(module, "weight").block_size, past)
+        self._ending = _, key = held, (held.forms, self._descriptions.block_size(module, held), past)
         twin = taken.twin.endings.get(key)
         if twin is None or (read := twin.play(held, self._runs, taken)) is None:
             return False
@@ -83,6 +84,11 @@ class TwinStep(Step):
         self._buffers, self._faults, self._derived = frozenset(), [], {}
         return super().finish(module, batch)
 
+    def _left_in(self, module: nn.Module) -> dict[str, LiveTensor]:
+        if self._ending is None:
+            return super()._left_in(module)
+        return self._ending[0].own_tensors(module, self._describer.model, self.prefix)
+
     def _judged(self, seal: Seal, live: dict[str, LiveTensor], outcomes: list[values.Outcome]) -> Seal:
         """A module in which no fault shows is a twin for those to come."""
         if self._ending and not any(self._own_faults(seal, live, outcomes)):
@@ -93,12 +99,14 @@ class TwinStep(Step):
                 endings[key] = After.of(held, self._taken, seal, self._sampled, outcomes[0].agreed)
         return super()._judged(seal, live, outcomes)
 
-    def _record(self, key: object, subject: Subject) -> Before | None:
+    def _record(self, key: object, subject: Subject, description: Description | None) -> Before | None:
         if len(_TWINS) >= MOST_FORMS:
             _TWINS.clear()
-        live = own_tensors(subject.module, self._describer.model, self.prefix)
-        weight = subject.weight(self._describer) if _are_plain_matrices(subject.held, live) else None
-        _TWINS[key] = twin = Before.of(subject.held, weight, self._describer.family) if weight else None
+        held, twin = subject.held, None
+        live = held.own_tensors(subject.module, self._describer.model, self.prefix)
+        if description and _are_plain_matrices(held, live):
+            twin = Before.of(held, replace(description.weight(), tensors=subject.tensors()), self._describer.family)
+        _TWINS[key] = twin
         return twin
 
 
