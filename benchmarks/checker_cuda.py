@@ -1,4 +1,4 @@
-"""All that is to be run on a GPU: the `gpu` tests, then the checker's speed beside a bare read and SGLang's way.
+"""All that is to be run on a GPU: the `gpu` tests, the checker beside a bare read and SGLang's way, and the seal.
 
     python benchmarks/checker_cuda.py
 
@@ -36,6 +36,7 @@ import torch  # noqa: E402
 from benchmarks import checker_common as common  # noqa: E402
 from tests.checker.quantisers import FP8, dequantise  # noqa: E402
 from weighbridge.checker import WeightChecker  # noqa: E402
+from weighbridge.checker.model.seal.record import SEALS, seal_of  # noqa: E402
 from weighbridge.checker.preparation import prepare  # noqa: E402
 
 LLAMA_70B = {"qkv": (10240, 8192), "out": (8192, 8192), "gate_up": (57344, 8192), "down": (8192, 28672)}
@@ -87,6 +88,20 @@ def sglangs_way(layer):
     return compare
 
 
+def sealing_seconds(model, device):
+    """What a plugin's seals add to a step that shuffles the rows of each matrix."""
+
+    def shuffle(module):
+        module.weight.data = module.weight.data.view(torch.uint8).roll(3, -2).view(module.weight.dtype)
+        torch.get_device_module(device).synchronize()
+
+    modules = [module for layer in model for module in layer.values() if module.weight.dim() > 1]
+    SEALS.clear()
+    added = common.sealed_in_turn(model, modules, shuffle)
+    assert all(seal and "weight" in seal.outputs and not seal.faults for seal in map(seal_of, modules))
+    return added
+
+
 def figures_of(name, model, target, device):
     checker, size = WeightChecker(model), common.size_of(model)
     checker.snapshot()
@@ -102,18 +117,19 @@ def figures_of(name, model, target, device):
     if target:
         (theirs,) = common.best_of(2, sglangs_way(model[0]))
         figures[0] += f", SGLang's way on one layer {common.size_of(model[0]) / theirs / 1e9:.2f}"
-    if device.type != "cuda":
-        return figures
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    common.passing(checker)()
-    figures.append(
-        ("compare, extra memory", (torch.cuda.max_memory_allocated() - before) / common.MIB, " MiB", "<", 64)
-    )
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        common.passing(checker)()
+        extra = (torch.cuda.max_memory_allocated() - before) / common.MIB
+        figures.append(("compare, extra memory", extra, " MiB", "<", 64))
     if target:
+        sealing = min(sealing_seconds(model, device) for _ in range(3))
+        figures[0] += f"; a plugin's seals add {sealing * 1e3:.0f} ms"
         figures.append(("compare, share of a bare read", 100 * bare / compare, "%", ">=", target))
         figures.append(("snapshot, against compare", snapshot / compare, "x", "<=", 4))
-    return figures
+        figures.append(("a plugin's seals, against compare", sealing / compare, "x", "<=", 3))
+    return figures if device.type == "cuda" else figures[:1]
 
 
 def main():

@@ -14,14 +14,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 from torch import nn
 
+from benchmarks.checker_common import sealed_in_turn
 from benchmarks.verify import MIB, Table, dense, mixture, seconds
 from tests.support.pretend_gpu import checkpoints
 from tests.support.pretend_gpu.process import PretendGpu
-from weighbridge.checker import Hints, WeightChecker, sealing
+from weighbridge.checker import WeightChecker, sealing
 from weighbridge.checker.model.seal import hooks
 from weighbridge.checker.model.seal.record import SEALS, seal_of
 from weighbridge.checker.preparation import prepare
-from weighbridge.checker.report import TARGET
 
 ROUNDS = 5
 FP8 = torch.float8_e4m3fn
@@ -81,24 +81,7 @@ def around_all(model, step):
 
 
 def around_each(model, step):
-    """The seconds that an engine's plugin adds, which seals a module whenever the engine post-processes it."""
-    own = []
-
-    class Method:
-        def process_weights_after_loading(self, module):
-            own.append(seconds(lambda: step(module)))
-
-    modules = list(dict(matrices(model)))
-    for module in modules:
-        module.quant_method = Method()
-
-    def load():
-        hooks.follow(model, TARGET, Hints)
-        hooks.note_load(model)
-        for one in modules:
-            one.quant_method.process_weights_after_loading(one)
-
-    return seconds(load) - sum(own)
+    return sealed_in_turn(model, list(dict(matrices(model))), step)
 
 
 def kept_bytes(model):

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from tests.checker.helpers import causes, snapshotted
-from tests.checker.quantisers import holder, normal
+from tests.checker.quantisers import block_fp8, dequantise, holder, normal, pack_ue8m0
 from tests.kernels import kernel_cases
-from tests.support.device_mixing import pretending
+from tests.seal.plugin import post_process, stack_of
+from tests.support.device_mixing import pretending, put_on_gpu
 from weighbridge.checker import WeightChecker, pauses
 from weighbridge.checker.fingerprint import devices
 from weighbridge.checker.fingerprint.devices import known_answers, mapped, queue, reference
@@ -21,6 +22,7 @@ from weighbridge.checker.fingerprint.devices.cuda import tiles
 from weighbridge.checker.fingerprint.devices.cuda.tiles import Variant
 from weighbridge.checker.fingerprint.devices.reads import BitsRead
 from weighbridge.checker.fingerprint.tensors import Batch, Piece, band_sums
+from weighbridge.checker.model.seal.record import seal_of
 
 ROOT = Path(__file__).parents[2]
 CPU = torch.device("cpu")
@@ -182,6 +184,23 @@ def test_checks_mix_no_devices():
     child("-m", "pytest", "-q", "-p", "tests.support.device_mixing", "-p", "no:cacheprovider", *files)
 
 
+def test_a_plugin_seals_each_module_on_its_device_with_a_few_waits():
+    def requantise(module):
+        codes, scales = block_fp8(dequantise(module.weight.data, module.weight_scale_inv.data), power_of_two=True)
+        module.weight.data, module.weight_scale_inv = codes, torch.nn.Parameter(pack_ue8m0(scales, 512), False)
+        for parameter in module.parameters():
+            put_on_gpu(parameter)
+
+    codes, scales = block_fp8(normal(512, 512))
+    modules = [holder(weight=codes.clone(), weight_scale_inv=scales.clone()) for _ in range(3)]
+    for parameter in (model := stack_of(modules)).parameters():
+        put_on_gpu(parameter)
+    with pretending(counting=True) as seen:
+        post_process(model, [requantise] * 3)
+    assert all(seal.outputs and seal.plain and not seal.faults for seal in map(seal_of, modules))
+    assert not seen.refused and 0 < seen.waits.total() <= 3 * 11 and 0 < seen.launches.total() <= 3 * 56
+
+
 def test_the_pretend_device_refuses_what_cuda_would(monkeypatch):
     monkeypatch.setattr(Batch, "on_host", lambda self, tensor: True)
     with pretending() as seen:
@@ -239,4 +258,4 @@ runpy.run_path("benchmarks/checker_cuda.py", run_name="__main__")
 def test_the_command_for_a_gpu_runs_on_the_cpu_without_the_products_other_dependencies(monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     printed = child("-c", WITH_LITTLE_INSTALLED)
-    assert " passed" in printed and "SGLang's way" in printed and "rehearsal" in printed
+    assert " passed" in printed and "SGLang's way" in printed and "seals add" in printed and "rehearsal" in printed

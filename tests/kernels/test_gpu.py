@@ -12,13 +12,16 @@ import pytest
 import torch
 
 from tests.checker.helpers import causes, snapshotted
-from tests.checker.quantisers import block_fp8, halvable, holder, mxfp4, normal, pack_ue8m0
+from tests.checker.quantisers import block_fp8, dequantise, halvable, holder, mxfp4, normal, pack_ue8m0
 from tests.kernels import kernel_cases
+from tests.seal.helpers import seals
+from weighbridge.checker import sealing
 from weighbridge.checker.fingerprint import devices
 from weighbridge.checker.fingerprint.cpu import samples
 from weighbridge.checker.fingerprint.devices import mapped
 from weighbridge.checker.fingerprint.finite import limit_of, matrices_that_reach
 from weighbridge.checker.fingerprint.tensors import Batch, fingerprint
+from weighbridge.checker.model.seal.record import seal_of
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -64,6 +67,25 @@ def test_a_seals_samples_are_those_of_the_cpu(device):
         if weight.is_rounded_into:
             here, away = (samples.Lattice(one.coded(), np.array([0, 5]), 15) for one in (weight, there))
             assert np.array_equal(*(samples.take(one.points(), math.inf)[0] for one in (here, away.gathered())))
+
+
+@pytest.mark.parametrize("gain", [1, 4])
+def test_a_seal_is_that_of_the_cpu(gain, device, as_accelerator):
+    codes, scales = block_fp8(normal(512, 640))
+    new_codes, new_scales = block_fp8(dequantise(codes, scales), power_of_two=True)
+
+    def sealed_on(place):
+        model = holder(weight=codes.to(place), weight_scale_inv=scales.to(place))
+        with sealing(model):
+            model.weight.data = new_codes.to(place)
+            model.weight_scale_inv = torch.nn.Parameter(pack_ue8m0(new_scales * gain, 512).to(place), False)
+        assert [str(fault.cause) for fault in seal_of(model).faults] == ([] if gain == 1 else ["scale_changed"])
+        assert seal_of(model).outputs.keys() == {"weight", "weight_scale_inv"}
+        return seals(model)
+
+    expected = sealed_on("cpu")
+    as_accelerator()
+    assert sealed_on(device) == expected
 
 
 def test_a_lone_nan_is_found_wherever_it_lies(device, as_accelerator):

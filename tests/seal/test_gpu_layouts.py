@@ -2,12 +2,15 @@
 
 import contextlib
 import traceback
+from functools import partial
 
 import pytest
+import torch
 
 from tests.seal.helpers import assert_proved, errors, flipped, replayed, seals, without_twins
 from tests.support.pretend_gpu import checkpoints
 from tests.support.pretend_gpu.process import surveys, verdict
+from weighbridge.checker.model.seal.record import seal_of
 from weighbridge.checker.verify import judge_replicas
 
 pytestmark = [pytest.mark.sglang, pytest.mark.slow]
@@ -106,6 +109,22 @@ def test_replicas_in_different_kernel_layouts_agree_until_one_is_loaded_wrong(ca
         "b200": set(),
         "odd": {(changed, "changed")},
     }
+
+
+def test_replicas_agree_whatever_was_in_memory_that_no_checkpoint_fills(gpus, checkpoint):
+    """SGLang leaves the `g_idx` of INT4 experts as `torch.empty` made it."""
+
+    def unaided(rank, is_filled):
+        torch.use_deterministic_algorithms(is_filled, warn_only=True)  # `torch.empty` then gives the largest integer.
+        experts = rank.load().model.layers[-1].mlp.experts
+        inputs = seal_of(experts).inputs
+        return rank.survey(None), [found[0].sums.tolist() for key, found in inputs.items() if "g_idx" in key.leaf]
+
+    folder = checkpoint("dsv3-int4")
+    (one, left), (other, filled) = (gpus(90).run(partial(unaided, is_filled=at), folder)[0] for at in (False, True))
+    assert left != filled
+    for report in judge_replicas({"one": surveys([one]), "other": surveys([other])}).values():
+        assert_proved(report)
 
 
 def test_report_tells_bytes_proved_directly_from_those_through_a_seal(gpus, checkpoint):

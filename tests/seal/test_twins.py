@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tests.seal.helpers import assert_proved, errors, flipped, replayed, seals, without_twins
+from tests.seal.plugin import post_process, stack_of
 from tests.seal.test_sealing import STEPS, add_copy, quantise, shuffle
 from tests.verify import engine
 from weighbridge.checker import Hints, Placement, WeightChecker
@@ -28,29 +29,9 @@ def two_threads(threads, caplog):
     assert not caplog.get_records("call")
 
 
-def stack_of(modules):
-    return engine.module(layers=nn.ModuleList(engine.module(proj=one) for one in modules))
-
-
 def linears(seed=0, *, bias=False, outputs=2048):
     torch.manual_seed(seed)
     return stack_of(nn.Linear(1024, outputs, bias=bias).bfloat16().requires_grad_(False) for _ in range(LAYERS))
-
-
-def post_process(model, steps, hints=Hints):
-    """As an engine with the plugin does after a load."""
-
-    class Method:
-        def process_weights_after_loading(self, module):
-            todo.pop(0)(module)
-
-    todo, modules = list(steps), [one for layer in model.layers for one in layer.children()]
-    for module in modules:
-        module.quant_method = Method()
-    hooks.follow(model, TARGET, hints)
-    hooks.note_load(model)
-    for module in modules:
-        module.quant_method.process_weights_after_loading(module)
 
 
 def leave(module):
