@@ -7,9 +7,6 @@ import torch
 from torch import nn
 
 from tests.checker.quantisers import block_fp8, holder
-from weighbridge.checker import Hints
-from weighbridge.checker.model.seal import hooks
-from weighbridge.checker.report import TARGET
 
 RELATIONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 MIB = 1 << 20
@@ -58,25 +55,6 @@ def passing(checker):
         assert report.ok and report.bytes_checked == checker.snapshots["default"].bytes
 
     return compare
-
-
-def sealed_in_turn(model, modules, step):
-    """The seconds that an engine's plugin adds, which seals a module whenever the engine post-processes it."""
-    own = []
-
-    class Method:
-        def process_weights_after_loading(self, module):
-            own.append(seconds(lambda: step(module)))
-
-    def load():
-        hooks.follow(model, TARGET, Hints)
-        hooks.note_load(model)
-        for one in modules:
-            one.quant_method.process_weights_after_loading(one)
-
-    for module in modules:
-        module.quant_method = Method()
-    return seconds(load) - sum(own)
 
 
 def in_bf16(weight):

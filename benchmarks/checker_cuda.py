@@ -34,6 +34,7 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 from benchmarks import checker_common as common  # noqa: E402
+from benchmarks.seal_common import sealed_in_turn  # noqa: E402
 from tests.checker.quantisers import FP8, dequantise  # noqa: E402
 from weighbridge.checker import WeightChecker  # noqa: E402
 from weighbridge.checker.model.seal.record import SEALS, seal_of  # noqa: E402
@@ -97,7 +98,7 @@ def sealing_seconds(model, device):
 
     modules = [module for layer in model for module in layer.values() if module.weight.dim() > 1]
     SEALS.clear()
-    added = common.sealed_in_turn(model, modules, shuffle)
+    added = sealed_in_turn(model, modules, shuffle)
     assert all(seal and "weight" in seal.outputs and not seal.faults for seal in map(seal_of, modules))
     return added
 

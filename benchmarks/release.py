@@ -127,6 +127,7 @@ def main():
         ends = [context.Pipe() for _ in range(2)]
         for (_, end), source in zip(ends, (Path(folder), ROOT), strict=True):
             context.Process(target=contend, args=(end, source), daemon=True).start()
+            end.close()  # Or a process that died would be waited for.
         met = show(figures([pipe for pipe, _ in ends]))
         for pipe, _ in ends:
             pipe.send(None)

@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 from torch import nn
 
-from benchmarks.checker_common import sealed_in_turn
+from benchmarks.seal_common import sealed_in_turn
 from benchmarks.verify import MIB, Table, dense, mixture, seconds
 from tests.support.pretend_gpu import checkpoints
 from tests.support.pretend_gpu.process import PretendGpu
