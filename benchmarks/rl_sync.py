@@ -97,6 +97,7 @@ def main():
         orders, theirs = multiprocessing.Pipe()
         engine = multiprocessing.get_context("spawn").Process(target=serve, args=(folder, theirs), daemon=True)
         engine.start()
+        theirs.close()
         try:
             measure_sync(table, join(0, folder)[1], orders)
         finally:
