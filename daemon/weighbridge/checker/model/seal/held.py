@@ -14,7 +14,6 @@ from weighbridge.checker.model.seal.forms import NO_DIGITS, form_of, span_of
 from weighbridge.checker.model.walk.search import (
     ATOMS,
     MODULE_FIELDS,
-    Kind,
     LiveTensor,
     Search,
     attributes_of,
@@ -45,11 +44,6 @@ class Held(NamedTuple):
     addresses: list[int]
     facts: tuple[object, ...]
     """The other attributes of the module, its parameters and its helpers. What modules share is known by its id."""
-
-    def own_tensors(self, module: nn.Module, model: str, prefix: str) -> dict[str, LiveTensor]:
-        """What the function of this name would find, without its search."""
-        found = (LiveTensor(model, prefix + at, one, Kind.PARAMETER, module, at) for at, one in self.tensors.items())
-        return {entry.attribute: entry for entry in found if _is_sealed(entry)}
 
 
 def lone_parameters(module: nn.Module) -> Held | None:

@@ -95,7 +95,7 @@ class Step:
 
     def finish(self, module: nn.Module, batch: Batch) -> Pending[Seal]:
         """Just after the step. `module` is the same one, or what the step put in its place."""
-        live = self._left_in(module)
+        live = own_tensors(module, self._describer.model, self.prefix)
         probes = probes_of(live)
         same = {name for name, entry in live.items() if self._looks_the_same(name, entry.tensor, probes[name])}
         touched = (self._forms.keys() | live.keys()) - same
@@ -140,9 +140,6 @@ class Step:
             return self._judged(made, live, outcomes)
 
         return Pending(look, seal)
-
-    def _left_in(self, module: nn.Module) -> dict[str, LiveTensor]:
-        return own_tensors(module, self._describer.model, self.prefix)
 
     def _judged(self, seal: Seal, live: dict[str, LiveTensor], outcomes: list[values.Outcome]) -> Seal:
         if faults := tuple(self._own_faults(seal, live, outcomes)):

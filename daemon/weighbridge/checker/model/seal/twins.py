@@ -84,11 +84,6 @@ class TwinStep(Step):
         self._buffers, self._faults, self._derived = frozenset(), [], {}
         return super().finish(module, batch)
 
-    def _left_in(self, module: nn.Module) -> dict[str, LiveTensor]:
-        if self._ending is None:
-            return super()._left_in(module)
-        return self._ending[0].own_tensors(module, self._describer.model, self.prefix)
-
     def _judged(self, seal: Seal, live: dict[str, LiveTensor], outcomes: list[values.Outcome]) -> Seal:
         """A module in which no fault shows is a twin for those to come."""
         if self._ending and not any(self._own_faults(seal, live, outcomes)):
@@ -103,7 +98,7 @@ class TwinStep(Step):
         if len(_TWINS) >= MOST_FORMS:
             _TWINS.clear()
         held, twin = subject.held, None
-        live = held.own_tensors(subject.module, self._describer.model, self.prefix)
+        live = own_tensors(subject.module, self._describer.model, self.prefix)
         if description and _are_plain_matrices(held, live):
             twin = Before.of(held, replace(description.weight(), tensors=subject.tensors()), self._describer.family)
         _TWINS[key] = twin
