@@ -5,9 +5,10 @@ from unittest import mock
 import numpy as np
 import torch
 
-from weighbridge.checker import Severity
-from weighbridge.checker.model.seal import twins
+from weighbridge.checker import Hints, Severity
+from weighbridge.checker.model.seal import hooks, twins
 from weighbridge.checker.model.seal.record import SEALS, seal_of
+from weighbridge.checker.report import TARGET
 
 
 def errors(report):
@@ -33,6 +34,21 @@ def flipped(tensor, element=0):
         yield
     finally:
         memory[at] ^= 1
+
+
+def process_in_turn(model, modules, step, hints=Hints):
+    """As an engine with the plugin does after a load."""
+
+    class Method:
+        def process_weights_after_loading(self, module):
+            step(module)
+
+    for module in modules:
+        module.quant_method = Method()
+    hooks.follow(model, TARGET, hints)
+    hooks.note_load(model)
+    for module in modules:
+        module.quant_method.process_weights_after_loading(module)
 
 
 def without_twins():
